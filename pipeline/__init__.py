@@ -1,0 +1,34 @@
+"""shardtok turns WebDataset shards of images into discrete tokens.
+
+The names in `__all__` are the public interface. They are imported on first use, so that importing
+the package loads neither torch nor Ray.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "ImagePreprocessor": "model.tokenizer",
+    "ImageTokenizer": "model.tokenizer",
+    "Job": "job.options",
+    "PairDataset": "training.pairs",
+    "ShardtokError": "errors",
+    "TokenDataset": "training.tokens",
+    "run": "execution.tokenizing",
+}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,80 @@
+"""Results go to standard output; progress and logs go to standard error."""
+
+from __future__ import annotations
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON on standard output.")]
+
+LOG_LINE_SECONDS = 10.0
+
+log = logging.getLogger("pipeline")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value), flush=True)
+
+
+def printable(text: str) -> str:
+    """Keys and captions may hold escape sequences, which must not drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str = "") -> None:
+    print(printable(text), flush=True)
+
+
+class _StderrHandler(logging.Handler):
+    """Looks `sys.stderr` up for each line, because a live progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        print(printable(level + self.format(record)), file=sys.stderr, flush=True)
+
+
+def start_logging() -> None:
+    log.handlers = [_StderrHandler()]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[..., None]]:
+    """Yields `update(done, total, note="")`: a live bar on a terminal, else periodic lines."""
+    if not sys.stderr.isatty():
+        last = time.monotonic()
+
+        def log_line(done: float, total: float | None, note: str = "") -> None:
+            nonlocal last
+            if time.monotonic() - last >= LOG_LINE_SECONDS:
+                last = time.monotonic()
+                log.info("%s: %s", label, note or _counted(done, total))
+
+        yield log_line
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+    columns = SpinnerColumn(), label, BarColumn(20), TextColumn("{task.description}", markup=False)
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("", total=None)
+
+        def move_bar(done: float, total: float | None, note: str = "") -> None:
+            bar.update(task, completed=done, total=total, description=note or _counted(done, total))
+
+        yield move_bar
+
+
+def _counted(done: float, total: float | None) -> str:
+    return f"{done:,.0f}" if total is None else f"{done:,.0f} of {total:,.0f}"

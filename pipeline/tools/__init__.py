@@ -1,0 +1,1 @@
+"""Tools for the operator, one for each command."""
