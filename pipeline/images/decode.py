@@ -1,0 +1,180 @@
+"""The one way from the bytes of an image file to upright RGB pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import ExifTags, Image
+
+from pipeline.errors import SampleError
+from pipeline.images import colour, containers, pillow
+
+IMAGE_EXTENSIONS = frozenset(
+    {"jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "avif", "gif", "bmp"}
+    | {"tif", "tiff"}
+)
+
+UPRIGHTING = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+SIDEWAYS = (5, 6, 7, 8)
+
+# Pillow scales grey of 2 and 4 bits up to 8, but not its colour key.
+COLOUR_KEY_SCALES = {"L;2": 85, "L;4": 17}
+
+
+@dataclass(frozen=True)
+class ImageLimits:
+    max_pixels: int = 180_000_000
+    max_aspect: float = 200
+    allow_truncated: bool = False
+
+
+DEFAULT_LIMITS = ImageLimits()
+
+
+@dataclass(frozen=True)
+class Header:
+    size: tuple[int, int]  # upright
+    format: str
+    pages: int  # above 1 only for TIFF: the frames of an animation are not pages
+
+
+def is_image_field(name: str) -> bool:
+    return name.rpartition(".")[2].lower() in IMAGE_EXTENSIONS
+
+
+def read_header(data: bytes, limits: ImageLimits = DEFAULT_LIMITS) -> Header:
+    return OpenImage(data, limits).header
+
+
+def decode_image(data: bytes, limits: ImageLimits = DEFAULT_LIMITS) -> Image.Image:
+    return OpenImage(data, limits).decode()
+
+
+class OpenImage:
+    """An image whose header has passed the limits, for callers that look before they decode."""
+
+    def __init__(self, data: bytes, limits: ImageLimits = DEFAULT_LIMITS) -> None:
+        self._data, self._limits = data, limits
+        self._format = containers.find_format(data)
+        self._png = containers.split_png(data) if self._format == "PNG" else None
+        with self._blaming_the_file():
+            self._file = self._open(lenient=False)
+            width, height = self._check_limits(self._file)
+        self._orientation = _orientation(self._file)
+        self.header = Header(
+            size=(height, width) if self._orientation in SIDEWAYS else (width, height),
+            format=self._format,
+            pages=containers.count_tiff_pages(data) if self._format == "TIFF" else 1,
+        )
+
+    def decode(self) -> Image.Image:
+        if self._png:
+            self._png.check_sums()
+        try:
+            image = self._load_rgb(lenient=False)
+        except SampleError as error:
+            if error.reason != "truncated_image" or not self._limits.allow_truncated:
+                raise
+            image = self._load_rgb(lenient=True)
+        if self._orientation in UPRIGHTING:
+            return image.transpose(UPRIGHTING[self._orientation])
+        return image
+
+    def _open(self, *, lenient: bool) -> Any:
+        data = self._png.to_bytes() if self._png else self._data
+        file: Any = pillow.open_as(self._format, data, self._check_pixels, lenient=lenient)
+        if self._png:
+            file.info.update(self._png.orientation_info)
+        if self._format == "TIFF":
+            # There Pillow turns the image itself, and fails if its EXIF is broken.
+            file.load_end = lambda: None
+        return file
+
+    def _check_limits(self, file: Any) -> tuple[int, int]:
+        width, height = file.size
+        if self._format == "TIFF":
+            tags = file.tag_v2
+            width, height = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
+            tile = tags.get(ExifTags.Base.TileWidth, 0), tags.get(ExifTags.Base.TileLength, 0)
+            self._check_pixels((int(tile[0]), int(tile[1])))
+        self._check_pixels((width, height))
+        if max(width, height) > self._limits.max_aspect * min(width, height):
+            raise SampleError(
+                "extreme_aspect",
+                f"the image is {width}×{height}, over the limit of {self._limits.max_aspect:g} "
+                "on the aspect ratio",
+            )
+        return width, height
+
+    def _check_pixels(self, size: tuple[int, int]) -> None:
+        if size[0] * size[1] > self._limits.max_pixels:
+            raise SampleError(
+                "too_large",
+                f"the image is {size[0]}×{size[1]}, over the limit of "
+                f"{self._limits.max_pixels:,} pixels",
+            )
+
+    def _load_rgb(self, *, lenient: bool) -> Image.Image:
+        with self._blaming_the_file():
+            # Letting go of the file frees its pixels as soon as they are converted.
+            file, self._file = self._file or self._open(lenient=lenient), None
+            key = file.info.get("transparency")
+            layout = file.tile[0].args if self._png and file.tile else ""
+            file.load()
+            image = pillow.adopt(file)
+            if key is not None and layout == "RGB;16B":
+                return colour.whiten_16_bit_key(image, self._load_low_bytes(lenient), key)
+            if key is not None:
+                image.info["transparency"] = _scale_key(key, COLOUR_KEY_SCALES.get(layout))
+            return colour.to_rgb(image, getattr(file, "tag_v2", {}))
+
+    def _load_low_bytes(self, lenient: bool) -> Image.Image:
+        file = self._open(lenient=lenient)
+        file.tile = [file.tile[0]._replace(args="RGB;16L")]
+        file.load()
+        return pillow.adopt(file)
+
+    @contextmanager
+    def _blaming_the_file(self) -> Iterator[None]:
+        """Decoders raise nearly every type of exception for a damaged file."""
+        try:
+            yield
+        except (SampleError, MemoryError):
+            raise
+        except Exception as error:
+            if "out of memory" in str(error).lower():
+                raise MemoryError(str(error)) from error
+            if "truncated" in str(error).lower() and self._format == "TIFF":
+                raise self._truncated() from error
+            if containers.is_cut_short(self._format, self._data):
+                raise self._truncated() from error
+            detail = f"the {self._format} file cannot be decoded: {error}"
+            raise SampleError("corrupt_image", detail) from error
+
+    def _truncated(self) -> SampleError:
+        detail = f"the {self._format} file ends early, after {len(self._data):,} bytes"
+        return SampleError("truncated_image", detail)
+
+
+def _scale_key(key: Any, scale: int | None) -> Any:
+    return key * scale if scale and key * scale <= 255 else key
+
+
+def _orientation(file: Any) -> int:
+    # The PNG reader's own `getexif` decodes the image, to look for EXIF behind the pixels.
+    reader = super(type(file), file) if file.format == "PNG" else file
+    try:
+        return int(reader.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:
+        return 1

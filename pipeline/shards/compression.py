@@ -1,0 +1,88 @@
+"""A shard's plain tar bytes, whatever compression its first bytes show."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import lzma
+import re
+import sys
+import zlib
+from typing import Any, BinaryIO
+
+from pipeline.errors import ShardError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+SIGNATURES = re.compile(
+    rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\0)"
+    # Parallel compressors start with a skippable frame.
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
+)
+SIGNATURE_BYTES = 10
+ZSTD_LONG_WINDOWS = {zstd.DecompressionParameter.window_log_max: 31}
+
+
+class TarBytes:
+    """Reads a stream forwards only. Its own errors pass through, unlike a decompressor's."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._source = _Source(stream)
+        match = SIGNATURES.match(self._source.head)
+        self._compression = match.lastgroup if match else None
+        self._file = _decompressor(self._compression, self._source)
+        self.position = 0
+
+    def read(self, size: int) -> bytes:
+        """`size` bytes, or fewer at the end. EOFError if compressed data stops in mid-stream."""
+        try:
+            data = self._file.read(size)
+        except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+            if error is self._source.error:
+                raise
+            raise ShardError(
+                "corrupt_shard",
+                f"its {self._compression} data is damaged ({error}); copy or make the shard again",
+            ) from error
+        self.position += len(data)
+        return data
+
+
+class _Source:
+    """Puts the bytes that showed the compression back in front, and joins short reads."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self.error: OSError | None = None
+        self.head = b""
+        self.head = self.read(SIGNATURE_BYTES)
+
+    def read(self, size: int) -> bytes:
+        parts = []
+        if self.head:
+            parts.append(self.head[:size])
+            self.head, size = self.head[size:], size - len(parts[0])
+        try:
+            while size > 0 and (part := self._stream.read(size)):
+                parts.append(part)
+                size -= len(part)
+        except OSError as error:
+            self.error = error
+            raise
+        return b"".join(parts)  # no copy for a single part
+
+
+def _decompressor(compression: str | None, source: Any) -> Any:
+    match compression:
+        case "gzip":
+            return gzip.GzipFile(fileobj=source, mode="rb")
+        case "bzip2":
+            return bz2.BZ2File(source)
+        case "xz":
+            return lzma.LZMAFile(source)
+        case "zstd":
+            return zstd.ZstdFile(source, options=ZSTD_LONG_WINDOWS)
+    return source
