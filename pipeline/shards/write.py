@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import IO, Self
 
 import numpy as np
@@ -22,8 +22,7 @@ class ShardWriter:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is None:
-            marker = 2 * tarfile.BLOCKSIZE
-            self._file.write(bytes(marker + -(self._size + marker) % tarfile.RECORDSIZE))
+            self._file.write(bytes(_with_end_marker(self._size) - self._size))
 
     def add(self, key: str, fields: Mapping[str, bytes]) -> None:
         for field, data in fields.items():
@@ -33,6 +32,17 @@ class ShardWriter:
             for part in (header, data, bytes(-len(data) % tarfile.BLOCKSIZE)):
                 self._file.write(part)
                 self._size += len(part)
+
+
+def shard_bytes(member_sizes: Iterable[int]) -> int:
+    """The size of a shard whose names are short ASCII, so that each member has one header."""
+    block = tarfile.BLOCKSIZE
+    return _with_end_marker(sum(block + size + -size % block for size in member_sizes))
+
+
+def _with_end_marker(size: int) -> int:
+    size += 2 * tarfile.BLOCKSIZE
+    return size + -size % tarfile.RECORDSIZE
 
 
 def npy_bytes(array: np.ndarray) -> bytes:

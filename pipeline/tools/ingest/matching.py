@@ -1,0 +1,126 @@
+"""Finds the file that a caption file means by each name. A doubt is an error, never a guess."""
+
+from __future__ import annotations
+
+import logging
+import posixpath
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+
+from pipeline.tools.ingest.columns import CaptionError
+
+log = logging.getLogger(__name__)
+
+
+def fold(path: str) -> str:
+    """As Windows and macOS compare names."""
+    return unicodedata.normalize("NFC", path).casefold()
+
+
+def stem(path: str) -> str:
+    return posixpath.splitext(path)[0]
+
+
+# Each is a spelling of the name and a spelling of the file, from the strictest.
+SPELLINGS: tuple[tuple[Callable[[str], str], Callable[[str], str]], ...] = (
+    (str, str),
+    (fold, fold),
+    (fold, lambda path: fold(stem(path))),
+)
+
+
+def match_names(
+    names: Iterable[str], images: Sequence[str], root: str, folder: str = ""
+) -> dict[str, str]:
+    """Maps names to `images`, which are paths below `root`. Names without a file are left out.
+
+    `folder` is where the caption file lies, if that is below `root`.
+    """
+    index = _Index(images, root)
+    found: dict[str, str] = {}
+    moved: dict[str, tuple[int, str]] = {}
+    for name in names:
+        path = _clean(name)
+        if image := index.find(path, folder):
+            found[name] = image
+        elif match := index.find_below_prefix(path):
+            is_same_place, agreement, image = match
+            if is_same_place:
+                found[name] = image
+            else:
+                moved[name] = agreement, image
+    # Where some names fit as they are, a name in another folder means another file.
+    return found or _match_moved(moved, root)
+
+
+def _match_moved(moved: dict[str, tuple[int, str]], root: str) -> dict[str, str]:
+    """Names that were written elsewhere: of /old/train/1.jpg and /old/val/1.jpg, one is ours."""
+    best = max((agreement for agreement, _ in moved.values()), default=0)
+    found = {name: image for name, (agreement, image) in moved.items() if agreement == best}
+    claims: dict[str, str] = {}
+    for name, image in found.items():
+        rival = claims.setdefault(image, name)
+        if fold(_clean(rival)) != fold(_clean(name)):
+            raise CaptionError(
+                f"names both {rival} and {name}, and either could mean the image {image}. "
+                "Ingest the folder that its paths start from"
+            )
+    if found:
+        name, image = next(iter(found.items()))
+        log.info("The captions' paths start elsewhere: %s is taken to mean %s.", name, image)
+    return found
+
+
+class _Index:
+    def __init__(self, images: Sequence[str], root: str) -> None:
+        self._images = images
+        self._exact = set(images)
+        # A zip often wraps everything in one folder, which its captions know nothing of.
+        self._top = posixpath.commonpath([posixpath.dirname(i).lstrip("/") for i in images] or [""])
+        self._above = fold(posixpath.join(root, self._top)).rstrip("/").split("/")
+        self._table = cache(self._build_table)
+
+    def find(self, path: str, folder: str) -> str | None:
+        """The image at this path, or else the one whose path ends with it."""
+        beside = posixpath.normpath(posixpath.join(folder, path))
+        for candidate in (beside, path):
+            if candidate in self._exact:
+                return candidate
+        return self._look_up(beside, "whole") or self._look_up(path, "tails")
+
+    def find_below_prefix(self, path: str) -> tuple[bool, int, str] | None:
+        """The image that this path ends with, and how well the rest fits where the images lie."""
+        parts = path.split("/")
+        for cut in range(1, len(parts)):
+            if image := self._look_up(posixpath.join(self._top, *parts[cut:]), "whole"):
+                prefix = [fold(part) for part in parts[:cut] if part != ".."]
+                agreement = len(posixpath.commonprefix([prefix[::-1], self._above[::-1]]))
+                return agreement == len(prefix), agreement, image
+        return None
+
+    def _look_up(self, path: str, reach: str) -> str | None:
+        for spell_name, spell_file in SPELLINGS:
+            match self._table(spell_file, reach).get(spell_name(path), []):
+                case [image]:
+                    return image
+                case [first, second, *_]:
+                    raise CaptionError(
+                        f"names {path}, which could mean {first} or {second}. "
+                        "Ingest one folder at a time, or give whole paths in the caption file"
+                    )
+        return None
+
+    def _build_table(self, spell: Callable[[str], str], reach: str) -> dict[str, list[str]]:
+        table = defaultdict(list)
+        for image in self._images:
+            parts = spell(image).split("/")
+            for cut in range(len(parts) if reach == "tails" else 1):
+                table["/".join(parts[cut:])].append(image)
+        return table
+
+
+def _clean(name: str) -> str:
+    head, scheme, path = name.replace("\\", "/").rpartition("://")
+    return head + scheme + posixpath.normpath(path)
