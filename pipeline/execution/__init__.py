@@ -1,0 +1,1 @@
+"""Running workers over shards: the driver, the tracker, and the executors."""

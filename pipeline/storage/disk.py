@@ -1,0 +1,120 @@
+"""Local and mounted disks."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import secrets
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+from pipeline.storage.entry import Entry, Retry
+
+_LEFTOVER = re.compile(r"(^|/)\.shardtok-[0-9a-f]{16}\.part$")
+
+
+def is_leftover(path: str) -> bool:
+    """Whether this is the temporary file of a put, as a killed process leaves it."""
+    return bool(_LEFTOVER.search(path))
+
+
+class Disk:
+    def list(self, folder: str, deep: bool, retry: Retry) -> Iterator[Entry]:
+        return iter(retry(lambda: [*_walk(folder, deep, frozenset())]))
+
+    def stat(self, url: str) -> Entry | None:
+        try:
+            status = os.stat(url)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return None if stat.S_ISDIR(status.st_mode) else _entry(url, status)
+
+    def open(self, url: str, offset: int) -> tuple[BinaryIO, Entry]:
+        file = open(url, "rb", buffering=0)  # noqa: SIM115
+        if offset:
+            file.seek(offset)
+        return file, _entry(url, os.fstat(file.fileno()))
+
+    def read(self, url: str) -> bytes:
+        with open(url, "rb") as file:
+            return file.read()
+
+    def put(self, url: str, data: BinaryIO, guard: Callable[[], None], retry: Retry) -> None:
+        retry(lambda: _put(url, data, guard))
+
+    def create(self, url: str, data: bytes) -> None:
+        _make_folder(os.path.dirname(url))
+        with open(url, "xb", buffering=0) as file:
+            try:
+                file.write(data)
+                os.fsync(file.fileno())
+            except OSError:
+                os.unlink(url)
+                raise
+
+    def remove(self, url: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(url)
+
+
+def _entry(path: str, status: os.stat_result) -> Entry:
+    return Entry(path, status.st_size, f"{status.st_size}-{status.st_mtime_ns}")
+
+
+def _walk(folder: str, deep: bool, above: frozenset[tuple[int, int]]) -> Iterator[Entry]:
+    """Follows links to folders, as corpora are often put together from them, but not in circles."""
+    try:
+        status = os.stat(folder)
+        children = [*os.scandir(folder)]
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    identity = status.st_dev, status.st_ino
+    if identity in above:
+        return
+    for child in children:
+        if child.is_dir():
+            if deep and child.name != "lost+found":
+                yield from _walk(child.path, deep, above | {identity})
+            continue
+        try:
+            yield _entry(child.path, child.stat())
+        except FileNotFoundError:
+            # A broken link is listed, so that it fails by name and is not left out in silence.
+            if child.is_symlink():
+                yield Entry(child.path, 0, "broken-link")
+
+
+def _make_folder(folder: str) -> None:
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except FileExistsError:
+        raise NotADirectoryError(errno.ENOTDIR, f"{folder} is a file, not a folder") from None
+
+
+def _put(path: str, data: BinaryIO, guard: Callable[[], None]) -> None:
+    folder = os.path.dirname(path)
+    _make_folder(folder)
+    temporary = os.path.join(folder, f".shardtok-{secrets.token_hex(8)}.part")
+    try:
+        with open(temporary, "xb") as file:
+            data.seek(0)
+            shutil.copyfileobj(data, file, 1 << 20)
+            file.flush()
+            os.fsync(file.fileno())
+        guard()
+        os.replace(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+    # The rename must outlast a power cut before a receipt does. Some mounts cannot sync a folder.
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

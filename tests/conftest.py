@@ -1,0 +1,87 @@
+"""Fixtures import what they need on use, so that the GPU tests run with little more than torch."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+
+from pipeline.execution.loopback import stay_on_loopback
+
+ROOT = Path(__file__).parent.parent
+SIGLIP = "google/siglip-base-patch16-224"
+
+stay_on_loopback()
+for name in ("RAY_ADDRESS", "AWS_PROFILE", "AWS_SESSION_TOKEN"):
+    os.environ.pop(name, None)
+# Workers and commands started by a test import `tests.support` too.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+
+with contextlib.suppress(ImportError):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = ROOT.parent / "shared"
+    if not (folder / "golden").is_dir():
+        pytest.skip("the reference files in ../shared are absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def siglip():
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(SIGLIP, allow_patterns=["*.json", "*.model", "*.safetensors"])
+    except Exception as error:
+        pytest.skip(f"cannot download {SIGLIP}: {type(error).__name__}")
+    return SIGLIP
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from pipeline.model.generate import generate_checkpoint
+
+    folder = tmp_path_factory.mktemp("tiny-model")
+    generate_checkpoint(folder)
+    return folder
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    """Four shards of six samples, each with jpg, txt and json."""
+    from tests.support.corpus import make_corpus
+
+    return make_corpus(tmp_path / "corpus")
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    from tests.support.s3 import environment, s3_server
+
+    with s3_server() as endpoint, pytest.MonkeyPatch.context() as patch:
+        for name, value in environment(endpoint).items():
+            patch.setenv(name, value)
+        yield endpoint
+
+
+@pytest.fixture
+def s3(s3_endpoint):
+    """The URL of a new bucket."""
+    from tests.support.s3 import new_bucket
+
+    return new_bucket(s3_endpoint)
+
+
+@pytest.fixture(scope="session")
+def ray_address(s3_endpoint):
+    """A one-node Ray with two cores, whose workers can reach the S3 server."""
+    from tests.support.cluster import ray_cluster
+
+    with ray_cluster(num_cpus=2) as cluster:
+        yield cluster.address
