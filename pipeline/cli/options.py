@@ -1,0 +1,90 @@
+"""Turns a group of options into flags, so that each option is declared once."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from pipeline.job.file import is_job_file, read_job_file
+from pipeline.job.options import Job
+from pipeline.job.validation import Flag, Options, flag_name
+
+JobFile = Annotated[
+    str | None,
+    typer.Argument(metavar="[JOB.yaml]", help="Options as YAML keys. A flag wins over its key."),
+]
+OutputArgument = Annotated[
+    str, typer.Argument(metavar="OUTPUT", help="An output folder, or the job file that names it.")
+]
+
+Command = Callable[..., None]
+
+
+def with_flags(
+    options: type[Options], without: Collection[str] = ()
+) -> Callable[[Command], Command]:
+    """Gives a command's `**flags` a flag for each option. A flag that is not given is None."""
+
+    def decorate(command: Command) -> Command:
+        own = inspect.signature(command, eval_str=True).parameters.values()
+        positional = [p for p in own if p.kind is p.POSITIONAL_OR_KEYWORD]
+        # The most specific group comes first, as it holds the options that everyone needs.
+        keys = [key for kind in options.__mro__ for key in inspect.get_annotations(kind)]
+        fields = {key: options.model_fields.get(key) for key in keys if key not in without}
+        flags = [_parameter(key, field) for key, field in fields.items() if field]
+        parameters = positional + [flag for flag in flags if flag]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in parameters}
+        return command
+
+    return decorate
+
+
+def _parameter(key: str, field: FieldInfo) -> inspect.Parameter | None:
+    flag = next(each for each in field.metadata if isinstance(each, Flag))
+    if flag.in_file_only:
+        return None
+    name, metavar, kind = flag_name(key), flag.metavar, _core_type(field.annotation)
+    help = field.description or ""
+    if kind is bool:
+        name, parsed = f"{name}/--no-{name[2:]}", bool
+    else:
+        # Values stay text, so that flags and job files are checked by the same code.
+        parsed = list[str] if get_origin(kind) is tuple else str  # type: ignore[assignment]
+        if get_origin(kind) is Literal:
+            metavar = "|".join(get_args(kind))
+        if not field.is_required() and field.default not in (None, ()):
+            default = field.default[0] if isinstance(field.default, tuple) else field.default
+            help += f" Default: {default}."
+    option = typer.Option(name, help=help, metavar=metavar, show_default=False)
+    annotation = Annotated[parsed | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def _core_type(annotation: Any) -> Any:
+    if get_origin(annotation) in (Union, UnionType, Annotated):
+        return _core_type(next(each for each in get_args(annotation) if each is not NoneType))
+    return annotation
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if value not in (None, [], ())}
+
+
+def load_job(job_file: str | None, flags: dict[str, Any]) -> Job:
+    return Job(**{**(read_job_file(job_file) if job_file else {}), **given(flags)})
+
+
+def output_and_options(argument: str) -> tuple[str, dict[Any, dict[str, Any]]]:
+    """The output's URL, and the storage options if a job file was named."""
+    if not is_job_file(argument):
+        return argument, {}
+    job = Job(**{"input": "unused", **read_job_file(argument)})
+    return job.output, job.storage_options

@@ -1,0 +1,1 @@
+"""Every option once. The flags and the job file both come from here."""

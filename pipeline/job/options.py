@@ -1,0 +1,96 @@
+"""The options of `shardtok run`."""
+
+from __future__ import annotations
+
+from typing import Literal, Self
+
+from pydantic import field_validator, model_validator
+
+from pipeline.errors import UsageError
+from pipeline.images.views import View, parse_views
+from pipeline.job.execution import Execution
+from pipeline.job.validation import Text, Texts, Words, flag_name, option
+
+DEFAULT_MODEL = "inclusionAI/LLaDA2.0-Uni"
+
+
+class Job(Execution):
+    """What to tokenize, how, and where to. Each argument is an option of `shardtok run`."""
+
+    input: Texts = option(
+        ...,
+        "A folder, a shard, a glob, a brace range, or a .txt list of URLs. Repeatable.",
+        "URL",
+        min_length=1,
+    )
+    output: Text = option(..., "The folder for the tokenized shards, on disk or S3.", "URL")
+    input_root: Text | None = option(
+        None, "The folder below which shards are named. Default: from the first run.", "URL"
+    )
+    model: Text = option(DEFAULT_MODEL, "A folder, a URL, or a hub id[@revision].", "MODEL")
+    view: Texts = option(
+        ("native:800",),
+        "How images are sized: native, bucket, crop or square with :SIDE, or exact. "
+        "Repeat NAME=RULE:SIDE for several views.",
+        "VIEW",
+        min_length=1,
+    )
+    images: Words = option((), "Tokenize only these image fields, such as left.jpg.", "FIELDS")
+    drop: Words = option((), "Leave these fields out of the output.", "FIELDS")
+    keep_images: bool = option(False, "Copy the images to the output too.")
+    min_side: int | None = option(
+        None, "Filter out samples with an image whose shorter side is below this.", "PIXELS", ge=1
+    )
+    max_aspect: float | None = option(
+        None, "Filter out samples with an image more oblong than this.", "RATIO", ge=1
+    )
+    clip: Text | None = option(None, "Score image against caption with this CLIP model.", "MODEL")
+    min_clip_score: float | None = option(
+        None, "Filter out samples that score below this cosine.", "X", ge=-1, le=1
+    )
+    clip_labels: Words = option((), "Add zero-shot labels out of these: 'a cat,a dog'.", "LABELS")
+    clip_template: str = option("a photo of {}", "The prompt for each label.", "TEXT")
+    clip_embeddings: bool = option(False, "Add float16 image and text embeddings.")
+    max_skipped: float = option(
+        0.5, "The share of unreadable samples above which a shard fails.", "SHARE", ge=0, le=1
+    )
+    allow_truncated: bool = option(
+        False, "Keep truncated images, and the whole samples before the cut in a truncated shard."
+    )
+    max_member_mb: float = option(256, "Skip samples with a larger member.", "MB", gt=0)
+    max_megapixels: float = option(180, "Skip samples with a larger image.", "X", gt=0)
+    aspect_limit: float = option(200, "Skip samples with a more oblong image.", "RATIO", ge=1)
+    precision: Literal["auto", "fp32", "fp16", "bf16"] = option(
+        "auto", "The type of matrix inputs. auto is fp16 on a GPU and fp32 on a CPU."
+    )
+    token_budget: int | None = option(
+        None, "Tokens in a batch. Default: from the device model.", "N", ge=1
+    )
+    decode_threads: int | None = option(
+        None, "Decoding threads in a worker. Default: from its cores.", "N", ge=1
+    )
+    compile: bool | None = option(None, "Use torch.compile. Default: on a GPU only.")
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return parse_views(self.view)
+
+    @field_validator("view")
+    @classmethod
+    def _check_views(cls, specs: tuple[str, ...]) -> tuple[str, ...]:
+        parse_views(specs)
+        return specs
+
+    @model_validator(mode="after")
+    def _check_clip(self) -> Self:
+        asked = {
+            "min_clip_score": self.min_clip_score is not None,
+            "clip_labels": bool(self.clip_labels),
+            "clip_embeddings": self.clip_embeddings,
+        }
+        for key, is_set in asked.items():
+            if is_set and not self.clip:
+                raise UsageError(f"{flag_name(key)} needs a model: pass --clip MODEL.")
+        if "{}" not in self.clip_template:
+            raise UsageError("--clip-template needs {} where the label goes.")
+        return self

@@ -1,0 +1,82 @@
+"""What all groups of options share: strict keys, forgiving spellings, and errors in plain words."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from pipeline.errors import UsageError
+from pipeline.storage import redact
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How an option looks on the command line."""
+
+    metavar: str | None = None
+    in_file_only: bool = False
+
+
+def option(default: Any, help: str, metavar: str | None = None, **limits: Any) -> Any:
+    field = Field(default, description=help, **limits)
+    field.metadata.append(Flag(metavar))
+    return field
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return str(value) if type(value) is int else value
+
+
+def _texts(value: Any) -> Any:
+    return [_text(each) for each in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _words(value: Any) -> Any:
+    texts = _texts(value)
+    if not all(isinstance(text, str) for text in texts):
+        return texts
+    return [word.strip() for text in texts for word in text.split(",") if word.strip()]
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(_texts)]
+"""A list, or its only item."""
+Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
+"""The same, also split at commas."""
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    def __init__(self, /, **values: Any) -> None:
+        known = type(self).model_fields
+        for key in values.keys() - known.keys():
+            nearest = difflib.get_close_matches(key.lower(), known, 1, cutoff=0)[0]
+            raise UsageError(f"unknown option {key!r}. Did you mean {nearest!r}?")
+        try:
+            super().__init__(**{key: value for key, value in values.items() if value is not None})
+        except ValidationError as error:
+            raise UsageError(redact(" ".join(map(_explain, error.errors())))) from None
+
+
+def flag_name(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def _explain(problem: Any) -> str:
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, UsageError):
+        return str(cause)
+    key = str(problem["loc"][0])
+    if problem["type"] == "missing":
+        return f"{flag_name(key)} is required, as a flag or as `{key}` in the job file."
+    rule = problem["msg"].removeprefix("Input ")
+    if key == "storage_options":
+        return "storage_options takes `input` and `output`, each a mapping of fsspec's options."
+    return f"{flag_name(key)} is {problem['input']!r}, but {rule[:1].lower()}{rule[1:]}."

@@ -1,0 +1,195 @@
+"""Finds the files that `--input` names, with a listing for each folder and not a look at each."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from pipeline.errors import RefusedError, StorageError, UsageError
+from pipeline.storage import Entry, Storage, join, normalize, parent, protocol, redact
+
+SHARD_SUFFIX = re.compile(r"\.(tgz|tar(\.(gz|bz2|xz|zst))?)$", re.IGNORECASE)
+OUTPUT_MARK = "_meta/dataset.json"
+_STATS = "_stats.json"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    files: Sequence[Entry]
+    root: str
+    """The deepest folder that holds every input up to its first wildcard or brace."""
+    missing: Sequence[str] = ()
+    """Named by a range or a list, and not there."""
+    unfinished: Sequence[str] = ()
+    """Still being written by img2dataset."""
+
+
+def find_inputs(specs: Sequence[str], storage: Storage) -> Inputs:
+    """Each spec is a folder, a shard, a glob, a brace range or a `.txt` list of URLs."""
+    found = []
+    for spec in specs:
+        try:
+            inputs = _find(normalize(spec), storage)
+        except StorageError as error:
+            raise UsageError(f"bad --input: {error}") from None
+        if not inputs.files and not inputs.unfinished:
+            raise UsageError(
+                f"--input {redact(str(spec))} matches no shard. Shards end in .tar, .tgz, "
+                ".tar.gz, .tar.bz2, .tar.xz or .tar.zst; `shardtok ingest` makes them from images."
+            )
+        found.append(inputs)
+    return _merge(found)
+
+
+def common_folder(folders: Iterable[str]) -> str:
+    """Empty if the folders lie in different stores."""
+    shared = os.path.commonprefix([join(redact(folder)) for folder in set(folders)])
+    shared = shared[: shared.rfind("/") + 1]
+    return shared if shared == "/" or shared.endswith("://") else shared.rstrip("/")
+
+
+def _merge(found: Sequence[Inputs]) -> Inputs:
+    files = {redact(file.url): file for inputs in found for file in inputs.files}
+    return Inputs(
+        files=[files[url] for url in sorted(files)],
+        root=common_folder(inputs.root for inputs in found),
+        missing=sorted({url for inputs in found for url in inputs.missing}),
+        unfinished=sorted({url for inputs in found for url in inputs.unfinished}),
+    )
+
+
+def _is_web(url: str) -> bool:
+    return protocol(url) in ("http", "https")
+
+
+def _first_wildcard(url: str, marks: str = "*?[") -> int | None:
+    # On the web, `?` starts the query and `[` an address.
+    searched, marks = (url.partition("?")[0], marks.strip("?[")) if _is_web(url) else (url, marks)
+    return min((at for mark in marks if (at := searched.find(mark)) >= 0), default=None)
+
+
+def _fixed_folder(url: str) -> str:
+    return parent(url[: _first_wildcard(url, "{*?[")] + "x")
+
+
+def _find(url: str, storage: Storage) -> Inputs:
+    """A real file or folder wins over a pattern, so that `photos [2024]` needs no escaping."""
+    plain = redact(url)
+    is_pattern = _first_wildcard(url, "{*?[") is not None
+    if not (is_pattern and _is_web(url)):
+        file = storage.stat(url) if not _is_web(url) or "." in plain.rpartition("/")[2] else None
+        if file and plain.lower().endswith(".txt"):
+            return _look_up(_read_list(url, storage), storage)
+        if file:
+            return _look_up([url], storage)
+        if (listing := storage.list(url)) or not is_pattern:
+            return _select(listing, _shards_among(listing), plain)
+    urls = _expand(url)
+    patterns = [
+        each
+        for each in urls
+        if _first_wildcard(each) is not None or not SHARD_SUFFIX.search(redact(each))
+    ]
+    found = [_look_up(sorted(set(urls) - set(patterns)), storage)] if patterns != urls else []
+    found += [_glob(each, storage) if each == url else _find(each, storage) for each in patterns]
+    merged = _merge(found)
+    root = common_folder([merged.root, _fixed_folder(url)]) if len(urls) > 1 else merged.root
+    return Inputs(merged.files, root, merged.missing, merged.unfinished)
+
+
+def _expand(url: str) -> list[str]:
+    try:
+        return [normalize(each) for each in braceexpand(url, escape=False)]
+    except UnbalancedBracesError:
+        raise UsageError(f"--input {redact(url)} has a brace without its partner.") from None
+
+
+def _read_list(url: str, storage: Storage) -> list[str]:
+    data = storage.read(url)
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError(f"{redact(url)} is not a list of URLs in UTF-8 or UTF-16.") from None
+    urls = []
+    for line in map(str.strip, text.splitlines()):
+        if line and not line.startswith("#"):
+            relative = "://" not in line and not line.lower().startswith(("/", "~", "pipe:"))
+            urls += _expand(normalize(join(parent(url), line) if relative else line))
+    return urls
+
+
+def _glob(pattern: str, storage: Storage) -> Inputs:
+    folder = _fixed_folder(pattern)
+    parts = pattern[len(join(folder)) :].split("/")
+    listing = storage.list(folder, deep=len(parts) > 1 or parts == ["**"])
+    chosen = [path for path in _shards_among(listing) if _matches(path.split("/"), parts)]
+    return _select(listing, chosen, redact(folder))
+
+
+def _matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
+    """A pattern that matches a folder matches all that lies below it."""
+    if not pattern:
+        return True
+    if pattern[0] == "**":
+        return any(_matches(path[skip:], pattern[1:]) for skip in range(len(path)))
+    return bool(path) and fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:])
+
+
+def _shards_among(listing: Mapping[str, Entry]) -> list[str]:
+    """Leaves out macOS's `._` twins, and our own outputs, which may lie inside a corpus."""
+    outputs = tuple(p.removesuffix(OUTPUT_MARK) for p in listing if p.endswith("/" + OUTPUT_MARK))
+    return [
+        path
+        for path in listing
+        if SHARD_SUFFIX.search(path)
+        and not path.rpartition("/")[2].startswith("._")
+        and not path.startswith(outputs)
+    ]
+
+
+def _select(listing: Mapping[str, Entry], chosen: Sequence[str], root: str) -> Inputs:
+    """img2dataset writes `N_stats.json` once `N.tar` is complete."""
+    stems = {SHARD_SUFFIX.sub("", path) for path in listing if SHARD_SUFFIX.search(path)}
+    complete = {path.removesuffix(_STATS) for path in listing if path.endswith(_STATS)}
+    marked = {
+        os.path.dirname(stem)
+        for stem in complete
+        if stem in stems or os.path.basename(stem).isdigit()
+    }
+    files, unfinished = [], []
+    for path in chosen:
+        if os.path.dirname(path) in marked and SHARD_SUFFIX.sub("", path) not in complete:
+            unfinished.append(listing[path].url)
+        else:
+            files.append(listing[path])
+    return Inputs(files, root, unfinished=unfinished)
+
+
+def _look_up(urls: Sequence[str], storage: Storage) -> Inputs:
+    folders = defaultdict(list)
+    for url in urls:
+        folders[parent(redact(url) if _is_web(url) else url)].append(url)
+    return _merge([_look_in(folder, named, storage) for folder, named in folders.items()])
+
+
+def _look_in(folder: str, urls: Sequence[str], storage: Storage) -> Inputs:
+    paths = {redact(url).rpartition("/")[2]: url for url in urls}
+    try:
+        listing = None if _is_web(folder) else storage.list(folder, deep=False)
+    except RefusedError:
+        # Public buckets often allow reading and not listing.
+        listing = None
+    if listing is None:
+        with ThreadPoolExecutor(16) as pool:
+            entries = pool.map(storage.stat, paths.values())
+        listing = {path: entry for path, entry in zip(paths, entries, strict=True) if entry}
+    found = _select(listing, [path for path in paths if path in listing], redact(folder))
+    missing = [url for path, url in paths.items() if path not in listing]
+    return Inputs(found.files, found.root, missing, found.unfinished)
