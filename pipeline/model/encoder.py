@@ -1,0 +1,111 @@
+"""The vision transformer, over images packed one after another with no padding.
+
+Matrix products take `dtype`. The residual stream and the norms are always float32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.model.attention import Packing, choose_attention
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.config import ENCODER_PREFIX, TokenizerConfig
+from pipeline.model.patches import Grid
+from pipeline.model.positions import PositionTables
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": F.relu,
+    "silu": F.silu,
+}
+
+
+class Block(nn.Module):
+    """A pre-norm block, as the two halves on either side of attention.
+
+    Neither half knows where an image ends, so one compiled graph serves every batch. Each takes
+    the stream `x` with an `update` still to be added, so that add, norm and cast fuse.
+    """
+
+    def __init__(self, config: TokenizerConfig) -> None:
+        super().__init__()
+        hidden, wide, bias = config.hidden_size, config.intermediate_size, config.attention_bias
+        self.norm1 = nn.LayerNorm(hidden, config.layer_norm_eps)
+        self.qkv = nn.Linear(hidden, 3 * hidden, bias)
+        self.proj = nn.Linear(hidden, hidden, bias)
+        self.norm2 = nn.LayerNorm(hidden, config.layer_norm_eps)
+        self.fc1 = nn.Linear(hidden, wide)
+        self.fc2 = nn.Linear(wide, hidden)
+        self.activation = ACTIVATIONS[config.hidden_act]
+
+    def before_attention(self, x: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
+        x = x + update
+        return x, self.qkv(self.norm1(x).to(update.dtype))
+
+    def after_attention(self, x: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
+        x = x + self.proj(attended)
+        return x, self.fc2(self.activation(self.fc1(self.norm2(x).to(attended.dtype))))
+
+
+Half = Callable[[Block, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Encoder:
+    def __init__(
+        self,
+        config: TokenizerConfig,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        def load(key: str, dtype: torch.dtype) -> Tensor:
+            return checkpoint.load(ENCODER_PREFIX + key, device, dtype)
+
+        self.config, self.device, self.dtype = config, device, dtype
+        self.patch_weight = load("patch_embed.proj.weight", dtype).flatten(1)
+        self.patch_bias = load("patch_embed.proj.bias", dtype)
+        self.positions = PositionTables(load("embeddings.position_embedding.weight", torch.float32))
+        self.blocks = [_load_block(config, index, load, dtype) for index in range(config.depth)]
+        self.attention = choose_attention(device, dtype, config.num_heads, config.head_dim)
+        # Replaced by their compiled forms, which all blocks share.
+        self.before_attention: Half = Block.before_attention
+        self.after_attention: Half = Block.after_attention
+
+    def __call__(self, pixels: Tensor, grids: Sequence[Grid]) -> Tensor:
+        """float32 [tokens, hidden], from normalised patches. It never waits for the device."""
+        packing = Packing.of([rows * columns for rows, columns in grids], self.device)
+        heads = 3, self.config.num_heads, self.config.head_dim
+        x = torch.cat([self.positions[grid] for grid in grids])
+        update = F.linear(pixels.to(self.dtype), self.patch_weight, self.patch_bias)
+        for block in self.blocks:
+            x, qkv = self.before_attention(block, x, update)
+            attended = self.attention.run(qkv.unflatten(1, heads), packing)
+            x, update = self.after_attention(block, x, attended.flatten(1).contiguous())
+        return x + update
+
+
+_GROUPS = {"qkv": "attn.", "proj": "attn.", "fc1": "mlp.", "fc2": "mlp."}
+
+
+def _load_block(
+    config: TokenizerConfig,
+    index: int,
+    load: Callable[[str, torch.dtype], Tensor],
+    dtype: torch.dtype,
+) -> Block:
+    with torch.device("meta"):
+        block = Block(config)
+    state = {}
+    for key in block.state_dict():
+        group = _GROUPS.get(key.partition(".")[0], "")
+        state[key] = load(f"blocks.{index}.{group}{key}", dtype if group else torch.float32)
+    block.load_state_dict(state, assign=True)
+    return block.requires_grad_(False).eval()

@@ -1,0 +1,74 @@
+"""From features to ids: the codebook row with the highest cosine similarity."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+NOT_FINITE = -1
+UNSETTLED = -2
+
+_CHUNK_TOKENS = 4096
+_SHORTLIST = 4
+# Rounding both unit vectors and their product to fp16 moves a score by at most 3 × 2**-11.
+_ROUGH_ERROR = 2**-9
+
+
+class Quantizer:
+    """With `rough`, it scores in fp16, for tensor cores, and still gives float32's ids."""
+
+    def __init__(self, codebook: Tensor, weight: Tensor, bias: Tensor, rough: bool = False) -> None:
+        """float32 [codes, embed], and `quant_conv` as [embed, hidden] and [embed]."""
+        # Cosine argmax ignores the feature's length, so quant_conv folds into the codebook.
+        codes = F.normalize(codebook, dim=1)
+        # Nor does it see a shift or a scale common to all codes. Without them fp16 resolves more.
+        codes -= codes.mean(0)
+        self._weight, self._bias = codes @ weight, codes @ bias
+        longest = torch.hypot(self._weight.norm(dim=1), self._bias).max().clamp(min=1e-30)
+        self._weight /= longest
+        self._bias /= longest
+        self._rough: Tensor | None = None
+        if rough and len(codes) > _SHORTLIST:
+            self._rough = _with_column(self._weight, self._bias)
+
+    def __call__(self, features: Tensor) -> Tensor:
+        """Ids or NOT_FINITE, from float32 [tokens, hidden]."""
+        return self.settle(self.propose(features), features)
+
+    def propose(self, features: Tensor) -> Tensor:
+        """Ids, NOT_FINITE or UNSETTLED. It never waits for the device."""
+        pick = self._pick_exactly if self._rough is None else self._pick_from_shortlist
+        return torch.cat([pick(chunk) for chunk in features.split(_CHUNK_TOKENS)])
+
+    def settle(self, ids: Tensor, features: Tensor) -> Tensor:
+        """Scores the UNSETTLED tokens against every code in float32, and changes `ids` in place."""
+        (unsettled,) = (ids == UNSETTLED).nonzero(as_tuple=True)
+        if len(unsettled):
+            for rows in unsettled.split(_CHUNK_TOKENS):
+                ids[rows] = self._pick_exactly(features[rows.to(features.device)]).to(ids.device)
+        return ids
+
+    def _pick_exactly(self, features: Tensor) -> Tensor:
+        best, ids = F.linear(features, self._weight, self._bias).max(1)
+        return ids.where(best.isfinite(), NOT_FINITE)
+
+    def _pick_from_shortlist(self, features: Tensor) -> Tensor:
+        assert self._rough is not None
+        shrink = (features.norm(dim=1).square() + 1).rsqrt()
+        units = _with_column(features * shrink[:, None], shrink)
+        rough, codes = F.linear(units, self._rough).topk(_SHORTLIST)
+        codes = codes.sort().values  # The lowest index wins a tie.
+        scores = (self._weight[codes] @ features[:, :, None])[:, :, 0] + self._bias[codes]
+        best, place = scores.max(1)
+        # No code off the list can beat this bound. NaN compares false, and so is settled later.
+        certain = best * shrink > rough[:, -1].float() + _ROUGH_ERROR
+        return codes.gather(1, place[:, None])[:, 0].where(certain, UNSETTLED)
+
+
+def _with_column(matrix: Tensor, column: Tensor) -> Tensor:
+    """In fp16, with zeros up to a width that tensor cores take at full speed."""
+    rows, width = matrix.shape
+    joined = matrix.new_zeros(rows, (width // 64 + 1) * 64, dtype=torch.float16)
+    joined[:, :width], joined[:, width] = matrix, column
+    return joined
