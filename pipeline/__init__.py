@@ -12,8 +12,10 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "CaptionTokenizer": "training.captions",
     "ImagePreprocessor": "model.tokenizer",
     "ImageTokenizer": "model.tokenizer",
+    "ImageTransform": "training.transforms",
     "Job": "job.options",
     "PairDataset": "training.pairs",
     "ShardtokError": "errors",

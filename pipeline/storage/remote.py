@@ -103,6 +103,8 @@ class Remote:
         fs, path = self.locate(url)
 
         def upload() -> None:
+            # Some stores ignore `autocommit`, so ask before the first byte as well.
+            guard()
             fs.makedirs(os.path.dirname(path), exist_ok=True)
             # With autocommit, a file that is closed by an exception becomes a partial object.
             file = fs.open(path, "wb", autocommit=False)

@@ -1,0 +1,68 @@
+"""The record that says a shard is done, and what happened to its samples."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline.output.layout import META
+from pipeline.output.records import digest, from_mapping
+from pipeline.storage import Entry
+
+RECEIPTS = META + "receipts/"
+_PATH = re.compile(re.escape(RECEIPTS) + r"(.*\.tar)\.([0-9a-f]{16})\.json", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Receipt:
+    shard: str
+    source: str
+    """The input's path below the input root."""
+    input_size: int
+    input_version: str
+    input_sha256: str
+    output_size: int
+    output_version: str
+    output_sha256: str
+    """Of the shard's files in the order of their names, which for a tar is its own checksum."""
+    counts: Mapping[str, int]
+    """`written`, `skipped` and `filtered` samples, `skipped:REASON`, `tokens`, `images`, ..."""
+    skipped: Sequence[Mapping[str, Any]] = ()
+    filtered: Sequence[Mapping[str, Any]] = ()
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """What may change halfway: precision, kernels, limits and library versions."""
+    histograms: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """Samples by their `fields`, images by their `grids`, samples by their `clip_scores`."""
+    finished_at: float = 0.0
+    run: str = ""
+    node: str = ""
+
+    @classmethod
+    def parse(cls, data: bytes) -> Receipt | None:
+        """None if it is damaged, in which case its shard is not done."""
+        try:
+            return from_mapping(cls, json.loads(data))
+        except (ValueError, TypeError, AttributeError):
+            return None
+
+
+def receipt_key(fingerprint: str, input_version: str, output_version: str) -> str:
+    return digest([fingerprint, input_version, output_version])
+
+
+def receipt_path(shard: str, key: str) -> str:
+    return f"{RECEIPTS}{shard}.{key}.json"
+
+
+def parse_receipt_path(path: str) -> tuple[str, str] | None:
+    """The shard and the key."""
+    match = _PATH.fullmatch(path)
+    return (match[1], match[2]) if match else None
+
+
+def output_version(files: Mapping[str, Entry]) -> str:
+    return digest(sorted((path, entry.version) for path, entry in files.items()))
