@@ -15,9 +15,16 @@ from torch import Tensor
 
 from pipeline.errors import UsageError
 from pipeline.model.config import TokenizerConfig
-from pipeline.model.folder import SUBFOLDER, WEIGHTS_FILE, Folder
 from pipeline.model.header import read_header
-from pipeline.model.source import ModelSource, check_tensors, combine_digests, require_files
+from pipeline.model.source import (
+    SUBFOLDER,
+    WEIGHTS_FILE,
+    ModelSource,
+    check_tensors,
+    combine_digests,
+    require_files,
+)
+from pipeline.storage.folders import Folder
 
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 

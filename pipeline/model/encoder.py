@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.model.attention import Packing, choose_attention
+from pipeline.model.attention import choose_attention
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import ENCODER_PREFIX, TokenizerConfig
+from pipeline.model.packing import pack
 from pipeline.model.patches import Grid
 from pipeline.model.positions import PositionTables
 
@@ -81,15 +82,18 @@ class Encoder:
 
     def __call__(self, pixels: Tensor, grids: Sequence[Grid]) -> Tensor:
         """float32 [tokens, hidden], from normalised patches. It never waits for the device."""
-        packing = Packing.of([rows * columns for rows, columns in grids], self.device)
+        lengths = [rows * columns for rows, columns in grids]
+        packing = pack(lengths, self.device, self.attention.steady)
         heads = 3, self.config.num_heads, self.config.head_dim
         x = torch.cat([self.positions[grid] for grid in grids])
         update = F.linear(pixels.to(self.dtype), self.patch_weight, self.patch_bias)
+        if packing.filler:
+            x, update = (F.pad(rows, (0, 0, 0, packing.filler)) for rows in (x, update))
         for block in self.blocks:
             x, qkv = self.before_attention(block, x, update)
             attended = self.attention.run(qkv.unflatten(1, heads), packing)
             x, update = self.after_attention(block, x, attended.flatten(1).contiguous())
-        return x + update
+        return (x + update)[: len(pixels)]
 
 
 _GROUPS = {"qkv": "attn.", "proj": "attn.", "fc1": "mlp.", "fc2": "mlp."}

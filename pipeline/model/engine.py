@@ -26,6 +26,10 @@ from pipeline.model.streams import CudaStreams, HostStreams
 
 log = logging.getLogger(__name__)
 
+# On a GPU float32 is over ten times slower, so this share already costs a tenth of the speed.
+_FREQUENT_SHARE = 0.01
+_FEW_IMAGES = 4
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -62,6 +66,9 @@ class Engine:
         self._checkpoint = open_checkpoint(source, digest)
         self._wide_encoder: Encoder | None = None
         self._compiled: CompiledHalves | None = None
+        self._counting = threading.Lock()
+        self._images = self._widened = 0
+        self._advised = False
         with self.running():
             # First, so that what folding needs for a moment is free before the blocks arrive.
             self.quantizer = self._load_quantizer()
@@ -88,6 +95,8 @@ class Engine:
         """Runs uint8 [height, width, 3] images as one batch. The same batch gives the same ids."""
         if not len(images):
             return Encoded([])
+        with self._counting:
+            self._images += len(images)
         with self.running():
             first = self._encode_fitting(self.encoder, images)
             overflowed = [index for index, ids in enumerate(first.ids) if _not_finite(ids)]
@@ -99,6 +108,7 @@ class Engine:
                 "not_finite",
                 "An image's features are not finite even in float32. Check the model's weights",
             )
+        self._advise_on_overflow(len(overflowed))
         mended = dict(zip(overflowed, again.ids, strict=True))
         ids = [mended.get(index, ids) for index, ids in enumerate(first.ids)]
         return Encoded(ids, len(mended), first.splits + again.splits, first.seconds + again.seconds)
@@ -118,6 +128,7 @@ class Engine:
         """Shuts out the calling thread's autograd, autocast and stream, and names failures."""
         try:
             with (
+                torch.inference_mode(False),
                 torch.no_grad(),
                 torch.autocast(self.device.type, enabled=False),
                 self._streams.compute(),
@@ -161,6 +172,21 @@ class Engine:
         parts = np.split(flat, list(accumulate(rows * columns for rows, columns in grids[:-1])))
         ids = [part.reshape(grid).copy() for part, grid in zip(parts, grids, strict=True)]
         return Encoded(ids, seconds=seconds)
+
+    def _advise_on_overflow(self, widened: int) -> None:
+        with self._counting:
+            self._widened += widened
+            frequent = self._widened >= max(_FEW_IMAGES, _FREQUENT_SHARE * self._images)
+            if frequent and not self._advised:
+                self._advised = True
+                log.warning(
+                    "%d of %d images overflowed %s and were computed again in float32, which is "
+                    "slow. Pass --precision %s.",
+                    self._widened,
+                    self._images,
+                    self.precision,
+                    "bf16" if self.precision == "fp16" else "fp32",
+                )
 
     def _load_encoder(self, precision: str) -> Encoder:
         return Encoder(self.config, self._checkpoint, self.device, hardware.PRECISIONS[precision])

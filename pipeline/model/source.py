@@ -17,10 +17,13 @@ from pipeline.model.config import (
     TokenizerConfig,
     parse_config,
 )
-from pipeline.model.folder import INDEX_FILE, Folder, open_folder, read_json
 from pipeline.model.header import FLOAT_BYTES, StoredTensor, read_header
+from pipeline.storage.folders import Folder, open_folder, read_json
 
 DEFAULT_MODEL = "inclusionAI/LLaDA2.0-Uni"
+SUBFOLDER = "image_tokenizer"
+WEIGHTS_FILE = "image_tokenizer.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 
 Headers = Mapping[str, Mapping[str, StoredTensor]]  # By file, then by tensor.
 
@@ -52,12 +55,18 @@ class ModelSource:
 
 def locate_model(model: str | os.PathLike[str]) -> ModelSource:
     """`model` is a folder, an fsspec URL, or a Hugging Face id with an optional `@revision`."""
-    folder = open_folder(model)
+    folder = open_model_folder(model)
     config = parse_config(
         read_json(folder, CONFIG_FILE), read_json(folder, PREPROCESSOR_FILE), folder.name
     )
     files = find_weight_files(folder, (ENCODER_PREFIX, QUANTIZER_PREFIX))
     return ModelSource(folder.name, config, folder.version(files), folder, files)
+
+
+def open_model_folder(model: str | os.PathLike[str]) -> Folder:
+    weights = WEIGHTS_FILE, "model.safetensors"
+    marks = CONFIG_FILE, PREPROCESSOR_FILE
+    return open_folder(model, marks, subfolder=SUBFOLDER, usual_files=weights)
 
 
 def find_weight_files(folder: Folder, prefixes: tuple[str, ...]) -> tuple[str, ...]:

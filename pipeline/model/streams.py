@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -44,6 +45,8 @@ class CudaStreams:
         self._lock, self._device = lock, device
         self._compute = torch.cuda.default_stream(device)
         self._side = torch.cuda.Stream(device, priority=-1)
+        # PyTorch keeps cuDNN's plans for each thread and never frees them. Callers come and go.
+        self._launcher = ThreadPoolExecutor(1, "launch")
 
     def run(self, work: Work, patches: Tensor) -> tuple[Tensor, Tensor, float]:
         start = torch.cuda.Event(enable_timing=True)
@@ -54,12 +57,17 @@ class CudaStreams:
             uploaded = patches.to(self._device, non_blocking=True)
             arrived = self._side.record_event()
         uploaded.record_stream(self._compute)
-        with self._lock, self.compute():
-            self._compute.wait_event(arrived)
-            start.record(self._compute)
-            ids, features = work(uploaded)
-            host_ids.copy_(ids, non_blocking=True)
-            end.record(self._compute)
+
+        def launch() -> Tensor:
+            with self._lock, torch.no_grad(), torch.cuda.device(self._device):
+                self._compute.wait_event(arrived)
+                start.record(self._compute)
+                ids, features = work(uploaded)
+                host_ids.copy_(ids, non_blocking=True)
+                end.record(self._compute)
+            return features
+
+        features = self._launcher.submit(launch).result()
         end.synchronize()
         return host_ids, features, start.elapsed_time(end) / 1000
 

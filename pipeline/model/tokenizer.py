@@ -15,18 +15,18 @@ from torch import Tensor
 from pipeline.errors import UsageError
 from pipeline.model.config import PREPROCESSOR_FILE, Normalization, parse_preprocessor
 from pipeline.model.engine import Engine
-from pipeline.model.folder import open_folder, read_json
 from pipeline.model.hardware import PRECISIONS
 from pipeline.model.patches import Normalizer, batches_within, cut_patches
 from pipeline.model.quantizer import NOT_FINITE
-from pipeline.model.source import DEFAULT_MODEL, locate_model
+from pipeline.model.source import DEFAULT_MODEL, locate_model, open_model_folder
+from pipeline.storage.folders import read_json
 
 
 class ImagePreprocessor:
     """Cuts images into normalised patches. It needs no weights, and it never scales an image."""
 
     def __init__(self, config_path: str | os.PathLike[str]) -> None:
-        folder = open_folder(config_path)
+        folder = open_model_folder(config_path)
         self._set(*parse_preprocessor(read_json(folder, PREPROCESSOR_FILE), folder.name))
 
     def _set(self, patch_size: int, normalization: Normalization) -> ImagePreprocessor:

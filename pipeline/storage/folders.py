@@ -14,16 +14,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from pipeline.errors import StorageError, UsageError
-from pipeline.model.config import CONFIG_FILE, PREPROCESSOR_FILE
-from pipeline.model.hub import HUB_ID, open_hub_folder
-from pipeline.storage import Entry, Storage, is_local, join, normalize, redact
+from pipeline.storage.client import Storage
+from pipeline.storage.entry import Entry
+from pipeline.storage.hub import HUB_ID, open_hub_folder
+from pipeline.storage.urls import is_local, join, normalize, protocol, redact
 
 log = logging.getLogger(__name__)
-
-SUBFOLDER = "image_tokenizer"
-WEIGHTS_FILE = "image_tokenizer.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
-_USUAL_FILES = (CONFIG_FILE, PREPROCESSOR_FILE, WEIGHTS_FILE, INDEX_FILE, "model.safetensors")
 
 
 class Folder(Protocol):
@@ -50,24 +46,33 @@ class Folder(Protocol):
         """The file on this machine's disk. Of several processes, only one downloads it."""
 
 
-def open_folder(model: str | os.PathLike[str]) -> Folder:
-    """`model` is the folder with the JSON files, or the one above it."""
+def open_folder(
+    model: str | os.PathLike[str],
+    marks: Sequence[str],
+    *,
+    subfolder: str | None = None,
+    usual_files: Sequence[str] = (),
+) -> Folder:
+    """`model` is a path, an fsspec URL, or a hub id: `org/name[/folder][@revision]`.
+
+    The result is its `subfolder`, or else itself: the first that holds one of the files `marks`.
+    A web server need not list its folders, so there only `marks` and `usual_files` are found.
+    """
     model = os.fspath(model)
-    if not model:
-        raise UsageError("The model's name is empty. Give a folder, a URL or a Hugging Face id.")
+    places = [f"{subfolder}/", ""] if subfolder else [""]
+    found: Folder | None
     if HUB_ID.fullmatch(model) and not os.path.exists(model):
-        return open_hub_folder(model, SUBFOLDER)
-    url = normalize(model)
-    try:
-        for candidate in join(url, SUBFOLDER), url:
-            if entries := _list_model_files(candidate):
-                return StoredFolder(redact(url), entries)
-    except StorageError as error:
-        raise UsageError(f"Cannot read the model {redact(url)}: {error}") from error
-    raise UsageError(
-        f"There is no model at {redact(url)}: neither it nor its {SUBFOLDER}/ holds {CONFIG_FILE}. "
-        "Give a checkpoint's folder, or a Hugging Face id such as inclusionAI/LLaDA2.0-Uni."
-    )
+        found = open_hub_folder(model, places, marks)
+    else:
+        model = normalize(model)
+        found = _open_stored_folder(model, places, marks, usual_files)
+    if found is None:
+        where = f"in it or in its {subfolder}/" if subfolder else "in it"
+        raise UsageError(
+            f"There is no model at {redact(model)}: no {marks[0]} is {where}. "
+            "Give a model's folder or URL, or a Hugging Face id such as org/name."
+        )
+    return found
 
 
 def read_json(folder: Folder, file: str) -> dict[str, Any]:
@@ -84,18 +89,25 @@ def read_json(folder: Folder, file: str) -> dict[str, Any]:
     return content
 
 
-def _list_model_files(url: str) -> dict[str, Entry]:
+def _open_stored_folder(
+    url: str, places: Sequence[str], marks: Sequence[str], usual_files: Sequence[str]
+) -> StoredFolder | None:
     storage = Storage()
 
-    def present(files: Sequence[str]) -> dict[str, Entry]:
-        return {file: entry for file in files if (entry := storage.stat(join(url, file)))}
+    def present(folder: str, files: Sequence[str]) -> dict[str, Entry]:
+        return {file: entry for file in files if (entry := storage.stat(join(folder, file)))}
 
-    # Asked before listing, because a mistyped model may be a bucket of millions of objects.
-    if not present([CONFIG_FILE, PREPROCESSOR_FILE]):
-        return {}
-    if url.startswith(("http://", "https://")):  # A web server need not list its folders.
-        return present(_USUAL_FILES)
-    return {file: entry for file, entry in storage.list(url).items() if "/" not in file}
+    try:
+        for folder in (join(url, place) for place in places):
+            # Asked before listing, because a mistyped model may be a bucket of millions of objects.
+            if not (marked := present(folder, marks)):
+                continue
+            if protocol(url) in ("http", "https"):
+                return StoredFolder(redact(url), marked | present(folder, usual_files))
+            return StoredFolder(redact(url), storage.list(folder, deep=False))
+    except StorageError as error:
+        raise UsageError(f"Cannot open the model: {error}") from None
+    return None
 
 
 @dataclass(frozen=True)
@@ -118,11 +130,7 @@ class StoredFolder:
         return self.entries[file].size
 
     def sha256(self, file: str) -> str:
-        digest = hashlib.sha256()
-        with Storage().open(self.entries[file]) as stream:
-            while chunk := stream.read(1 << 22):
-                digest.update(chunk)
-        return digest.hexdigest()
+        return Storage().sha256(self.entries[file])
 
     def read(self, file: str, limit: int = -1) -> bytes:
         with Storage().open(self.entries[file]) as stream:
@@ -142,10 +150,10 @@ class StoredFolder:
     def _download(self, file: str) -> Path:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         path = cache / "shardtok" / "models" / self.version([file]) / file
-        partial = path.with_suffix(".partial")
+        partial = path.with_name(f"{file}.partial")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with open(path.with_suffix(".lock"), "w") as lock:
+            with open(path.with_name(f"{file}.lock"), "w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if not path.exists():
                     log.info("Downloading %s of %s to %s", file, self.name, path.parent)

@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UsageError
-from pipeline.model.config import CONFIG_FILE
-from pipeline.storage import redact
+from pipeline.storage.urls import redact
 
 log = logging.getLogger(__name__)
 
-HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(/image_tokenizer)?(@(?P<revision>\S+))?")
+HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?P<folder>(/\w[\w.-]*)*)(@(?P<revision>\S+))?")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _TIMEOUT_SECONDS = 10
 
@@ -106,11 +105,13 @@ class HubFolder:
             ) from error
 
 
-def open_hub_folder(model: str, subfolder: str) -> HubFolder:
-    """`subfolder` of the repository where it has one, else its top. Offline, the cached copy."""
+def open_hub_folder(model: str, places: Sequence[str], marks: Sequence[str]) -> HubFolder | None:
+    """The first of `places` that holds one of `marks`. Without the hub, its cached copy."""
     match = HUB_ID.fullmatch(model)
     assert match
     repo, revision = match["repo"], match["revision"] or "main"
+    prefixes = [f"{match['folder']}/{place}".lstrip("/") for place in places]
+    wanted = [(prefix, mark) for prefix in prefixes for mark in marks]
     try:
         from huggingface_hub import HfApi, hf_hub_download
     except ImportError:
@@ -121,27 +122,29 @@ def open_hub_folder(model: str, subfolder: str) -> HubFolder:
     try:
         info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
     except Exception as error:
-        if folder := _open_cached(repo, revision, subfolder):
-            log.info("The hub gave no answer (%s); using the cached %s", _cause(error), folder.name)
+        if folder := _open_cached(repo, revision, wanted):
+            log.info("Using the cached %s, as the hub cannot be asked", folder.name)
             return folder
         raise _not_found(model, error) from error
 
     paths = [sibling.rfilename for sibling in info.siblings or ()]
-    prefix = f"{subfolder}/" if f"{subfolder}/{CONFIG_FILE}" in paths else ""
-    names = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
-    folder = HubFolder(repo, str(info.sha), prefix, tuple(sorted(n for n in names if "/" not in n)))
-    if CONFIG_FILE in folder.files:
-        # Only a download by the revision's name records its commit for later use offline.
-        with folder._explained(CONFIG_FILE):
-            hf_hub_download(repo, prefix + CONFIG_FILE, revision=revision)
-    return folder
+    for prefix, mark in wanted:
+        if prefix + mark in paths:
+            below = (path.removeprefix(prefix) for path in paths if path.startswith(prefix))
+            files = tuple(sorted(path for path in below if "/" not in path))
+            folder = HubFolder(repo, str(info.sha), prefix, files)
+            # Only a download by the revision's name records its commit for later use offline.
+            with folder._explained(mark):
+                hf_hub_download(repo, prefix + mark, revision=revision)
+            return folder
+    return None
 
 
-def _open_cached(repo: str, revision: str, subfolder: str) -> HubFolder | None:
-    for prefix in f"{subfolder}/", "":
-        if config := _find_in_cache(repo, prefix + CONFIG_FILE, revision):
-            commit = config.parents[prefix.count("/")].name
-            files = sorted(path.name for path in config.parent.iterdir() if path.is_file())
+def _open_cached(repo: str, revision: str, wanted: Sequence[tuple[str, str]]) -> HubFolder | None:
+    for prefix, mark in wanted:
+        if found := _find_in_cache(repo, prefix + mark, revision):
+            commit = found.parents[prefix.count("/")].name
+            files = sorted(path.name for path in found.parent.iterdir() if path.is_file())
             return HubFolder(repo, commit, prefix, tuple(files))
     return None
 
