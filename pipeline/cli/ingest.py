@@ -93,7 +93,7 @@ def _summarise(result: Ingested, skip_uncaptioned: bool) -> None:
     say(f"Samples: {result.samples:,}")
     say(f"Shards: {result.shards:,}" + f" ({kept:,} from an earlier run)" * bool(kept))
     headings = {
-        "missing": "Missing images, named by a caption",
+        "missing": "Missing images",
         "uncaptioned": "Uncaptioned images, " + ("left out" if skip_uncaptioned else "kept"),
         "too_large": "Images over --max-member-bytes, left out",
         "ignored": "Other files, left out",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 from PIL import Image
 
@@ -10,7 +12,7 @@ from pipeline.errors import SampleError
 BITS_PER_SAMPLE, PHOTOMETRIC, WHITE_IS_ZERO = 258, 262, 0
 
 
-def to_rgb(image: Image.Image, tiff_tags: dict[int, object]) -> Image.Image:
+def to_rgb(image: Image.Image, tiff_tags: Mapping[int, object]) -> Image.Image:
     if image.mode.startswith("I;16"):
         image = _scale_integers(image, tiff_tags)
     elif image.mode in ("I", "F"):
@@ -19,7 +21,10 @@ def to_rgb(image: Image.Image, tiff_tags: dict[int, object]) -> Image.Image:
         rgba = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
         image.paste(rgba, mask=rgba)
-    return image if image.mode == "RGB" else image.convert("RGB")
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+        image.info.clear()
+    return image
 
 
 def whiten_16_bit_key(high: Image.Image, low: Image.Image, key: tuple[int, ...]) -> Image.Image:
@@ -30,7 +35,7 @@ def whiten_16_bit_key(high: Image.Image, low: Image.Image, key: tuple[int, ...])
     return high
 
 
-def _scale_integers(image: Image.Image, tiff_tags: dict[int, object]) -> Image.Image:
+def _scale_integers(image: Image.Image, tiff_tags: Mapping[int, object]) -> Image.Image:
     """Keeps the high byte, as Pillow does for 16-bit colour, so grey and colour twins agree."""
     values = np.asarray(image)
     grey = (values >> (4 if tiff_tags.get(BITS_PER_SAMPLE) == (12,) else 8)).astype(np.uint8)

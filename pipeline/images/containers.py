@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import struct
 import zlib
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +20,8 @@ PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
 PNG_TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
 PNG_ORIENTATION_KEYWORDS = ("Raw profile type exif", "XML:com.adobe.xmp")
 MAX_ORIENTATION_TEXT = 1 << 20
+# Chunks or pages. Only a hostile file has more, and each costs memory.
+MAX_PARTS = 250_000
 
 
 def find_format(data: bytes) -> str:
@@ -68,6 +69,8 @@ def split_png(data: bytes) -> Png:
             keyword = bytes(chunk[8:40]).partition(b"\0")[0].decode("latin-1")
             if keyword in PNG_ORIENTATION_KEYWORDS and keyword not in info:
                 info[keyword] = _png_text(kind, bytes(chunk[9 + len(keyword) : -4]))
+        if len(chunks) > MAX_PARTS:
+            raise SampleError("corrupt_image", f"the PNG has over {MAX_PARTS:,} chunks")
         start += length + 12
     return Png(chunks, info)
 
@@ -86,19 +89,32 @@ def _png_text(kind: bytes, body: bytes) -> str:
 
 
 def count_tiff_pages(data: bytes) -> int:
-    """Follows the chain of directories. Pillow would parse each page, and fail on an odd one."""
+    """Pillow would parse each page for this, and fail on an odd one."""
+    return max(1, _follow_tiff_directories(data)[0])
+
+
+def _follow_tiff_directories(data: bytes) -> tuple[int, bool]:
+    """How many directories are whole, and whether their chain leaves the file."""
     order = "<" if data.startswith(b"II") else ">"
     is_big = b"+" in data[2:4]
     count, pointer = (struct.Struct(order + code) for code in ("QQ" if is_big else "HI"))
     entry_size = 20 if is_big else 12
     pages: set[int] = set()
-    with suppress(struct.error, OverflowError):
+    try:
         (page,) = pointer.unpack_from(data, pointer.size)
-        while page and page not in pages:
+        while page and page not in pages and len(pages) < MAX_PARTS:
             (entries,) = count.unpack_from(data, page)
+            (following,) = pointer.unpack_from(data, page + count.size + entries * entry_size)
             pages.add(page)
-            (page,) = pointer.unpack_from(data, page + count.size + entries * entry_size)
-    return max(1, len(pages))
+            page = following
+    except (struct.error, OverflowError):
+        return len(pages), True
+    return len(pages), False
+
+
+def without_avif_exif(data: bytes) -> bytes:
+    """Gives the EXIF item an unknown type. An AVIF's orientation is kept outside it."""
+    return re.sub(rb"(?s)(infe\x02.{7}|infe\x03.{9})Exif", rb"\1none", data)
 
 
 def is_cut_short(format: str, data: bytes) -> bool:
@@ -120,4 +136,4 @@ def is_cut_short(format: str, data: bytes) -> bool:
             while end < len(data) and (box := int.from_bytes(data[end : end + 4])) >= 8:
                 end += box
             return end > len(data)
-    return False
+    return _follow_tiff_directories(data)[1]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from PIL import ExifTags, Image
@@ -93,7 +94,13 @@ class OpenImage:
 
     def _open(self, *, lenient: bool) -> Any:
         data = self._png.to_bytes() if self._png else self._data
-        file: Any = pillow.open_as(self._format, data, self._check_pixels, lenient=lenient)
+        open_data = partial(pillow.open_as, self._format, self._check_pixels, lenient)
+        try:
+            file: Any = open_data(data)
+        except ValueError:
+            if self._format != "AVIF":
+                raise
+            file = open_data(containers.without_avif_exif(data))
         if self._png:
             file.info.update(self._png.orientation_info)
         if self._format == "TIFF":
@@ -127,7 +134,7 @@ class OpenImage:
 
     def _load_rgb(self, *, lenient: bool) -> Image.Image:
         with self._blaming_the_file():
-            # Letting go of the file frees its pixels as soon as they are converted.
+            # The caller may keep this object, which must not keep the unconverted pixels.
             file, self._file = self._file or self._open(lenient=lenient), None
             key = file.info.get("transparency")
             layout = file.tile[0].args if self._png and file.tile else ""
@@ -155,16 +162,13 @@ class OpenImage:
         except Exception as error:
             if "out of memory" in str(error).lower():
                 raise MemoryError(str(error)) from error
-            if "truncated" in str(error).lower() and self._format == "TIFF":
-                raise self._truncated() from error
-            if containers.is_cut_short(self._format, self._data):
-                raise self._truncated() from error
+            # For the other formats Pillow says so of any pixel data that does not add up.
+            says_cut = self._format in ("JPEG", "TIFF") and "truncated" in str(error).lower()
+            if says_cut or containers.is_cut_short(self._format, self._data):
+                detail = f"the {self._format} file ends early, after {len(self._data):,} bytes"
+                raise SampleError("truncated_image", detail) from error
             detail = f"the {self._format} file cannot be decoded: {error}"
             raise SampleError("corrupt_image", detail) from error
-
-    def _truncated(self) -> SampleError:
-        detail = f"the {self._format} file ends early, after {len(self._data):,} bytes"
-        return SampleError("truncated_image", detail)
 
 
 def _scale_key(key: Any, scale: int | None) -> Any:

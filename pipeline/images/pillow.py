@@ -37,7 +37,7 @@ _thread = threading.local()
 
 
 def open_as(
-    format: str, data: bytes, check_size: Callable[[tuple[int, int]], None], *, lenient: bool
+    format: str, check_size: Callable[[tuple[int, int]], None], lenient: bool, data: bytes
 ) -> ImageFile.ImageFile:
     """Parses the header. `check_size` may refuse the canvas that GIF and WebP allocate for that."""
     with _importing:

@@ -47,18 +47,25 @@ def read_samples(
     seen = _SeenKeys()
     draft: _Draft | None = None
     links = 0
+    # tar stores a file that it has met before as a hard link, which may be a sample's caption.
+    early_link: tuple[str, str, Member] | None = None
     try:
         for member in tar:
             parts = split_name(member.name)
             if parts is None or member.kind == "other":
                 continue
+            key, field = parts
             links += member.kind.endswith("link")
             if member.kind == "symbolic link":
                 continue
-            key, field = parts
             if draft is None or draft.identity != _identity(key):
+                if member.kind == "hard link":
+                    early_link = key, field, member
+                    continue
                 yield from seen.finish(draft)
                 draft = _Draft(key, max_member_bytes)
+                if early_link and early_link[0] == key:
+                    draft.add(*early_link[1:], tar)
             draft.add(field, member, tar)
     except EOFError as cut:
         if tar.saw_every_member:
@@ -98,14 +105,12 @@ class _Draft:
         self.fields: dict[str, bytes] = {}
         self.names: set[str] = set()  # in lower case, as WebDataset's reader compares them
         self.problem: SampleError | None = None
-        self.has_data = False
         self._max_member_bytes = max_member_bytes
         self._bytes = 0
 
     def add(self, field: str, member: Member, tar: TarReader) -> None:
         fault = self._fault(field, member)
         self.names.add(field.lower())
-        self.has_data |= member.kind != "hard link"
         if fault is None:
             self.fields[field] = tar.read()
             self._bytes += member.size
@@ -157,6 +162,5 @@ class _SeenKeys:
         else:
             detail = "an earlier sample of the shard has this key"
             problem = SampleError("duplicate_key", detail, min(names & earlier))
-        if draft.has_data:
-            self._samples += 1
-            yield Sample(draft.key, draft.fields, problem)
+        self._samples += 1
+        yield Sample(draft.key, draft.fields, problem)

@@ -86,7 +86,7 @@ class TarReader:
         while (header := self._next_header()) != END_MARKER:
             flag = header[156:157]
             try:
-                _check_sum(header)
+                _check_header(header)
                 if flag not in EXTENDED_FLAGS:
                     return self._member(header, extended)
                 extended |= self._extended_header(flag, _number(header[124:136]))
@@ -172,7 +172,10 @@ def _check_is_tar(header: bytes) -> None:
     )
 
 
-def _check_sum(header: bytes) -> None:
+def _check_header(header: bytes) -> None:
+    # A sum does not change when bytes shift, but the place of the magic does.
+    if header[257:262] not in (b"ustar", bytes(5)):
+        raise ValueError("a header is not where one should be")
     stated = _number(header[148:156])
     summed = header[:148] + b" " * 8 + header[156:]
     unsigned = sum(summed)
@@ -186,7 +189,7 @@ def _number(field: bytes) -> int:
         return int.from_bytes(field[1:])
     digits = field.partition(b"\0")[0].strip()
     if digits.strip(b"01234567"):
-        raise ValueError("a header is not where one should be")
+        raise ValueError("a header has text in place of a number")
     return int(digits or b"0", 8)
 
 

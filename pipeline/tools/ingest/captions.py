@@ -12,8 +12,8 @@ from pipeline.errors import UsageError
 from pipeline.tools.ingest import records, tables
 from pipeline.tools.ingest.columns import CaptionError, CaptionOptions
 
-# A name such as "[1] a.jpg" may start a table.
-JSON_START = re.compile(r'\s*(\{\s*["\'}]|\[\s*[{\[\]"])')
+# A name such as "[1] a.jpg" may start a table. JSON under a comment is JSON with an error in it.
+JSON_START = re.compile(r"""\s*(?:(?:#|//|```).*\s*)?(?:\{\s*["'}]|\[\s*[{\[\]"])""")
 NOT_TEXT = {
     b"PK\3\4": "a spreadsheet or a zip. Save it as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
@@ -82,4 +82,5 @@ def _decode(data: bytes, fallback: str | None) -> str:
 
 def _tidy(texts: list[str]) -> list[str]:
     # JSON can hold half of a surrogate pair, which UTF-8 cannot.
-    return [text.strip().encode(errors="replace").decode() for text in texts if text.strip()]
+    stripped = (text.rstrip("\0").strip() for text in texts)
+    return [text.encode(errors="replace").decode() for text in stripped if text]

@@ -27,7 +27,7 @@ METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 @dataclass(frozen=True)
 class Inventory:
     captions: dict[str, list[str]]  # for every image, in order
-    missing: list[str]  # named by captions, but not there
+    missing: list[str]  # named by a caption or a link, but not there
     ignored: list[str]  # neither images nor captions
 
 
@@ -51,7 +51,7 @@ def take_inventory(
     # Downloads such as Conceptual Captions have no extensions. Being captioned makes them images.
     bare = [name for name in visible if "." not in posixpath.basename(name)]
     captions: dict[str, list[str]] = {name: [] for name in images}
-    missing: dict[str, None] = {}
+    missing = dict.fromkeys(filter(_has_image_extension, source.broken_links))
     used: set[str | None] = set()
 
     if caption_urls:

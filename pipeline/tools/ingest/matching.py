@@ -6,7 +6,7 @@ import logging
 import posixpath
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 
 from pipeline.tools.ingest.columns import CaptionError
@@ -32,7 +32,7 @@ SPELLINGS: tuple[tuple[Callable[[str], str], Callable[[str], str]], ...] = (
 
 
 def match_names(
-    names: Iterable[str], images: Sequence[str], root: str, folder: str = ""
+    names: Collection[str], images: Sequence[str], root: str, folder: str = ""
 ) -> dict[str, str]:
     """Maps names to `images`, which are paths below `root`. Names without a file are left out.
 
@@ -40,10 +40,15 @@ def match_names(
     """
     index = _Index(images, root)
     found: dict[str, str] = {}
+    if folder:
+        # A file that describes its own folder does not mean a namesake in the next one.
+        beside = ((name, index.find_at(_clean(posixpath.join(folder, name)))) for name in names)
+        if found := {name: image for name, image in beside if image}:
+            return found
     moved: dict[str, tuple[int, str]] = {}
     for name in names:
         path = _clean(name)
-        if image := index.find(path, folder):
+        if image := index.find_at(path) or index.find_ending_with(path):
             found[name] = image
         elif match := index.find_below_prefix(path):
             is_same_place, agreement, image = match
@@ -76,33 +81,30 @@ def _match_moved(moved: dict[str, tuple[int, str]], root: str) -> dict[str, str]
 class _Index:
     def __init__(self, images: Sequence[str], root: str) -> None:
         self._images = images
-        self._exact = set(images)
         # A zip often wraps everything in one folder, which its captions know nothing of.
         self._top = posixpath.commonpath([posixpath.dirname(i).lstrip("/") for i in images] or [""])
         self._above = fold(posixpath.join(root, self._top)).rstrip("/").split("/")
         self._table = cache(self._build_table)
 
-    def find(self, path: str, folder: str) -> str | None:
-        """The image at this path, or else the one whose path ends with it."""
-        beside = posixpath.normpath(posixpath.join(folder, path))
-        for candidate in (beside, path):
-            if candidate in self._exact:
-                return candidate
-        return self._look_up(beside, "whole") or self._look_up(path, "tails")
+    def find_at(self, path: str) -> str | None:
+        return self._look_up(path, with_tails=False)
+
+    def find_ending_with(self, path: str) -> str | None:
+        return self._look_up(path, with_tails=True)
 
     def find_below_prefix(self, path: str) -> tuple[bool, int, str] | None:
         """The image that this path ends with, and how well the rest fits where the images lie."""
         parts = path.split("/")
         for cut in range(1, len(parts)):
-            if image := self._look_up(posixpath.join(self._top, *parts[cut:]), "whole"):
+            if image := self.find_at("/".join(filter(None, [self._top, *parts[cut:]]))):
                 prefix = [fold(part) for part in parts[:cut] if part != ".."]
                 agreement = len(posixpath.commonprefix([prefix[::-1], self._above[::-1]]))
                 return agreement == len(prefix), agreement, image
         return None
 
-    def _look_up(self, path: str, reach: str) -> str | None:
+    def _look_up(self, path: str, *, with_tails: bool) -> str | None:
         for spell_name, spell_file in SPELLINGS:
-            match self._table(spell_file, reach).get(spell_name(path), []):
+            match self._table(spell_file, with_tails).get(spell_name(path), []):
                 case [image]:
                     return image
                 case [first, second, *_]:
@@ -112,11 +114,11 @@ class _Index:
                     )
         return None
 
-    def _build_table(self, spell: Callable[[str], str], reach: str) -> dict[str, list[str]]:
+    def _build_table(self, spell: Callable[[str], str], with_tails: bool) -> dict[str, list[str]]:
         table = defaultdict(list)
         for image in self._images:
             parts = spell(image).split("/")
-            for cut in range(len(parts) if reach == "tails" else 1):
+            for cut in range(len(parts) if with_tails else 1):
                 table["/".join(parts[cut:])].append(image)
         return table
 

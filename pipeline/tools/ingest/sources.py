@@ -33,6 +33,7 @@ class Source:
     url: str
     files: dict[str, Entry]  # by path below the folder or inside the zip, in order
     read: Callable[[str], bytes]
+    broken_links: tuple[str, ...] = ()
 
     def read_ahead(self, names: Iterable[str]) -> Iterator[bytes]:
         """The files' bytes in order, with several requests in flight and bounded memory."""
@@ -76,7 +77,7 @@ def _open_folder(storage: Storage, url: str) -> Source:
             )
         return data
 
-    return Source(url, files, read)
+    return Source(url, files, read, tuple(name for name in listed if name not in files))
 
 
 def _open_zip(storage: Storage, entry: Entry, streams: ExitStack) -> Source:

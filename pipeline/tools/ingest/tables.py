@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from pipeline.tools.ingest.columns import (
@@ -72,7 +72,9 @@ def _find_layout(text: str, options: CaptionOptions) -> Layout:
     narrowest = min(len(row.cells) for row in data if len(row.cells) > 1)
     if wide := [row for row in above if len(row.cells) >= narrowest and not _is_comment(row)]:
         return _layout_under(wide[-1], separator, options)
-    return _layout_without_header(data, separator, options)
+    # The first images may have no caption.
+    first = next(row for row in surveys[separator] if any(map(names_an_image, row.cells)))
+    return replace(_layout_without_header(data, separator, options), first_line=first.line)
 
 
 def _first_image_row(rows: list[Row]) -> tuple[tuple[float, ...], int | None]:
@@ -124,6 +126,8 @@ def _layout_without_header(rows: list[Row], separator: str, options: CaptionOpti
     if separator == "|" and len(numbered) > len(rows) / 2:
         return Layout(separator, Columns(0, (2,)), 3, first.line)
     is_name_later = not names_an_image(first.cells[0]) and any(map(names_an_image, first.cells))
+    if is_name_later and width == 2 and names_an_image(first.cells[-1]):
+        return Layout(separator, Columns(1, (0,)), 2, first.line)
     if is_name_later or (width > 2 and (len(rows) > 1 or numbered)):
         raise CaptionError(
             f"has no header, and line {first.line} is not just an image's name and then a caption. "
