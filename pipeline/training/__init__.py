@@ -1,0 +1,1 @@
+"""Hands tokens to training: datasets, packed sequences and exports."""

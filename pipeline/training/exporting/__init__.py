@@ -1,0 +1,1 @@
+"""Writes an output in the formats of other programs."""

@@ -1,0 +1,1 @@
+"""Packs samples into sequences of one length, for the language model."""

@@ -1,0 +1,56 @@
+"""Finds the image and the captions of an input sample, without decoding the image."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pipeline.images.decode import is_image_field
+from pipeline.shards.read import Sample
+from pipeline.training.fields import look_up
+
+SKIP_REASONS = ("unreadable", "no_image", "no_caption")
+
+
+@dataclass(frozen=True)
+class RawPair:
+    shard: str
+    key: str
+    image: bytes = b""
+    caption: str = ""
+    is_first: bool = True  # of its image's pairs, so that a bad image is counted once
+    skip: str | None = None  # why the sample gives no pair
+
+
+@dataclass(frozen=True)
+class Pairing:
+    image: str | None
+    captions: tuple[str, ...]
+    split_lines: bool
+
+    def pairs(self, shard: str, sample: Sample) -> list[RawPair]:
+        if sample.problem:
+            return [RawPair(shard, sample.key, skip="unreadable")]
+        image, captions = self._find_image(sample.fields), self._find_captions(sample.fields)
+        if image is None or not captions:
+            return [RawPair(shard, sample.key, skip="no_image" if image is None else "no_caption")]
+        return [
+            RawPair(shard, sample.key, image, caption, is_first=index == 0)
+            for index, caption in enumerate(captions)
+        ]
+
+    def _find_image(self, fields: Mapping[str, bytes]) -> bytes | None:
+        for name, data in fields.items():
+            if is_image_field(name) and self.image in (None, name, name.rpartition(".")[0]):
+                return data
+        return None
+
+    def _find_captions(self, fields: Mapping[str, bytes]) -> list[str]:
+        for path in self.captions:
+            value = look_up(fields, path)
+            if isinstance(value, str):
+                value = value.split("\n") if self.split_lines and path in fields else [value]
+            texts = value if isinstance(value, list) else []
+            if captions := [text for text in texts if isinstance(text, str) and text.strip()]:
+                return captions
+        return []
