@@ -44,9 +44,9 @@ def ingest(
     skip_uncaptioned: Annotated[
         bool, Option("--skip-uncaptioned", help="Leave out images that have no caption.")
     ] = False,
-    max_member_bytes: Annotated[
-        int, Option(metavar="N", min=1, help="Leave out larger image files.")
-    ] = 256_000_000,
+    max_member_mb: Annotated[
+        float, Option(metavar="MB", min=0, max=8000, help="Leave out larger image files.")
+    ] = 256,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace the shards of an earlier, different ingest.")
     ] = False,
@@ -67,7 +67,7 @@ def ingest(
             caption_files=captions or (),
             options=CaptionOptions(image_column, caption_column, encoding, caption_per_line),
             shard_size=shard_size,
-            max_member_bytes=max_member_bytes,
+            max_member_bytes=round(max_member_mb * 1e6),
             skip_uncaptioned=skip_uncaptioned,
             overwrite=overwrite,
             progress=progress,
@@ -95,7 +95,7 @@ def _summarise(result: Ingested, skip_uncaptioned: bool) -> None:
     headings = {
         "missing": "Missing images",
         "uncaptioned": "Uncaptioned images, " + ("left out" if skip_uncaptioned else "kept"),
-        "too_large": "Images over --max-member-bytes, left out",
+        "too_large": "Images over --max-member-mb, left out",
         "ignored": "Other files, left out",
     }
     for kind, names in result.lists.items():

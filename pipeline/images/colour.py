@@ -29,8 +29,8 @@ def to_rgb(image: Image.Image, tiff_tags: Mapping[int, object]) -> Image.Image:
 
 def whiten_16_bit_key(high: Image.Image, low: Image.Image, key: tuple[int, ...]) -> Image.Image:
     """Applies a colour key to 16-bit RGB, given as images of its high and its low bytes."""
-    keyed = (np.asarray(high) == np.uint8([value >> 8 for value in key])).all(axis=2)
-    keyed &= (np.asarray(low) == np.uint8([value & 255 for value in key])).all(axis=2)
+    keyed = (np.asarray(high) == [value >> 8 for value in key]).all(axis=2)
+    keyed &= (np.asarray(low) == [value & 255 for value in key]).all(axis=2)
     high.paste((255, 255, 255), mask=Image.fromarray(keyed))
     return high
 

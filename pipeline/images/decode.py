@@ -120,7 +120,7 @@ class OpenImage:
             raise SampleError(
                 "extreme_aspect",
                 f"the image is {width}×{height}, over the limit of {self._limits.max_aspect:g} "
-                "on the aspect ratio",
+                "on the aspect ratio; see --aspect-limit",
             )
         return width, height
 
@@ -129,7 +129,7 @@ class OpenImage:
             raise SampleError(
                 "too_large",
                 f"the image is {size[0]}×{size[1]}, over the limit of "
-                f"{self._limits.max_pixels:,} pixels",
+                f"{self._limits.max_pixels:,} pixels; see --max-megapixels",
             )
 
     def _load_rgb(self, *, lenient: bool) -> Image.Image:
@@ -177,7 +177,7 @@ def _scale_key(key: Any, scale: int | None) -> Any:
 
 def _orientation(file: Any) -> int:
     # The PNG reader's own `getexif` decodes the image, to look for EXIF behind the pixels.
-    reader = super(type(file), file) if file.format == "PNG" else file
+    reader: Any = super(type(file), file) if file.format == "PNG" else file
     try:
         return int(reader.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:

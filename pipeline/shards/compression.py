@@ -23,7 +23,7 @@ SIGNATURES = re.compile(
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
 )
 SIGNATURE_BYTES = 10
-ZSTD_LONG_WINDOWS = {zstd.DecompressionParameter.window_log_max: 31}
+ZSTD_LONG_WINDOWS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 
 
 class TarBytes:

@@ -125,12 +125,9 @@ class _Draft:
             remedy = "with --hard-dereference" if member.kind == "hard link" else "without --sparse"
             return "unreadable_member", f"the member is a {member.kind}; make the tar {remedy}"
         if member.size > limit:
-            return "too_large", f"the member has {member.size:,} bytes, over the limit of {limit:,}"
+            return "too_large", f"the member has {member.size:,} bytes; see --max-member-mb"
         if self._bytes + member.size > SAMPLE_LIMIT_IN_MEMBERS * limit:
-            return "too_large", (
-                f"the sample has over {SAMPLE_LIMIT_IN_MEMBERS} times the limit of {limit:,} "
-                "bytes for a member"
-            )
+            return "too_large", f"the sample is over {SAMPLE_LIMIT_IN_MEMBERS} × --max-member-mb"
         return None
 
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import json
-import re
 from typing import Any
 
 from pipeline.errors import UsageError
+from pipeline.shards.discover import SHARD_SUFFIX
 from pipeline.storage import Storage, is_leftover, join, redact
 
 RECORD = "_meta/ingest.json"
 FORMAT = 1
-SHARD_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)$", re.IGNORECASE)
 
 
 def claim_output(
@@ -26,7 +25,7 @@ def claim_output(
         raise UsageError(f"{redact(output)} is a file. Give --output a folder.")
     listed = storage.list(output)
     earlier = _read_record(storage, output) if RECORD in listed else {}
-    tars = {name for name in listed if SHARD_NAME.search(name)}
+    tars = {name for name in listed if SHARD_SUFFIX.search(name)}
     sizes = earlier.get("shards", {})
     if foreign := sorted(name for name in tars if sizes.get(name) != listed[name].size):
         raise UsageError(

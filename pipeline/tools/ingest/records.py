@@ -84,7 +84,7 @@ def _read_records(records: list[Any], options: CaptionOptions) -> Captioned:
 
 def _read_coco(coco: dict[str, Any], options: CaptionOptions) -> Captioned:
     key = options.caption_column or "caption"
-    captions = defaultdict(list)
+    captions: dict[str, list[str]] = defaultdict(list)
     try:
         names = {str(each["id"]): each["file_name"] for each in coco["images"]}
         for annotation in coco["annotations"]:

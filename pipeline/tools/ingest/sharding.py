@@ -14,10 +14,10 @@ from typing import BinaryIO, cast
 from pipeline.errors import SampleError, UsageError
 from pipeline.images.containers import find_format
 from pipeline.shards.write import ShardWriter, shard_bytes
-from pipeline.storage import Storage, join, normalize, redact
+from pipeline.storage import Storage, below, join, normalize, redact
 from pipeline.tools.ingest.columns import CaptionOptions
-from pipeline.tools.ingest.destination import claim_output
-from pipeline.tools.ingest.inventory import Progress, take_inventory
+from pipeline.tools.ingest.destination import RECORD, claim_output
+from pipeline.tools.ingest.inventory import Inventory, Progress, take_inventory
 from pipeline.tools.ingest.sources import Source, open_source
 
 USUAL_EXTENSIONS = {"jpeg": "jpg", "jpe": "jpg", "jfif": "jpg"}
@@ -66,28 +66,16 @@ def ingest_images(
     _check_encoding(options.encoding)
     with open_source(storage, normalize(images)) as source:
         inventory = take_inventory(storage, source, caption_files, options, progress)
-        lists = {
-            "missing": inventory.missing,
-            "uncaptioned": [name for name, texts in inventory.captions.items() if not texts],
-            "too_large": [n for n in inventory.captions if source.files[n].size > max_member_bytes],
-            "ignored": [n for n in inventory.ignored if not _is_below(source.files[n].url, output)],
-        }
-        left_out = {*lists["too_large"], *(lists["uncaptioned"] if skip_uncaptioned else ())}
-        kept = [(name, texts) for name, texts in inventory.captions.items() if name not in left_out]
-        if not kept:
-            raise UsageError(
-                f"No image of {redact(source.url)} is left: {len(lists['uncaptioned']):,} have no "
-                f"caption, and {len(lists['too_large']):,} are over --max-member-bytes."
-            )
-        shards = _plan_shards([_Sample(n, *each) for n, each in enumerate(kept)], shard_size)
+        lists = _list_oddities(source, inventory, output, max_member_bytes)
+        samples = _choose_samples(inventory, lists, skip_uncaptioned)
+        shards = _plan_shards(samples, shard_size)
         record = _describe_plan(source, shards) | lists
         finished = claim_output(storage, output, record, overwrite=overwrite)
-        to_do = {name: samples for name, samples in shards.items() if name not in finished}
-        for done, _ in enumerate(
-            _write_shards(storage, source, to_do, output), sum(len(shards[n]) for n in finished) + 1
-        ):
-            progress(done, len(kept), f"{done:,} of {len(kept):,} images")
-    return Ingested(redact(output), len(shards), len(to_do), len(kept), lists)
+        to_do = {name: shard for name, shard in shards.items() if name not in finished}
+        for sample in _write_shards(storage, source, to_do, output):
+            done = sample.number + 1
+            progress(done, len(samples), f"{done:,} of {len(samples):,} images")
+    return Ingested(redact(output), len(shards), len(to_do), len(samples), lists)
 
 
 def _check_encoding(encoding: str | None) -> None:
@@ -97,8 +85,36 @@ def _check_encoding(encoding: str | None) -> None:
         raise UsageError(f"--encoding {encoding} is unknown. Try cp1252 or shift_jis.") from None
 
 
-def _is_below(url: str, folder: str) -> bool:
-    return url.startswith(join(folder))
+def _list_oddities(
+    source: Source, inventory: Inventory, output: str, max_member_bytes: int
+) -> dict[str, list[str]]:
+    files = source.files
+    return {
+        "missing": inventory.missing,
+        "uncaptioned": [name for name, texts in inventory.captions.items() if not texts],
+        "too_large": [name for name in inventory.captions if files[name].size > max_member_bytes],
+        "ignored": [name for name in inventory.ignored if not _is_ours(files[name].url, output)],
+    }
+
+
+def _is_ours(url: str, output: str) -> bool:
+    """The output may lie among the images."""
+    path = below(output, url)
+    return path is not None and (path == RECORD or path.endswith(".tar"))
+
+
+def _choose_samples(
+    inventory: Inventory, lists: dict[str, list[str]], skip_uncaptioned: bool
+) -> list[_Sample]:
+    left_out = {*lists["too_large"], *(lists["uncaptioned"] if skip_uncaptioned else ())}
+    kept = [name for name in inventory.captions if name not in left_out]
+    if not kept:
+        raise UsageError(
+            f"No image is left: {len(lists['uncaptioned']):,} have no caption, and "
+            f"{len(lists['too_large']):,} are too large. Drop --skip-uncaptioned, or raise "
+            "--max-member-mb."
+        )
+    return [_Sample(number, name, inventory.captions[name]) for number, name in enumerate(kept)]
 
 
 def _plan_shards(samples: list[_Sample], shard_size: int) -> dict[str, list[_Sample]]:
