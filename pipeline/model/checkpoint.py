@@ -50,11 +50,24 @@ class Checkpoint:
     def digest(self) -> str:
         return combine_digests(map(_sha256, self.paths.values()))
 
-    def read(self, key: str) -> Tensor:
+    def load(
+        self, key: str, dtype: torch.dtype | None = None, device: torch.device | None = None
+    ) -> Tensor:
+        """It is checked before the cast, because what overflows fp16 is mended later."""
+        tensor = self._read(key).to(device=device)
+        if not torch.stack(tensor.aminmax()).isfinite().all():
+            raise UsageError(
+                f"The model {self.name} has NaN or infinite values in {key}. Choose another model."
+            )
+        return tensor.to(dtype=dtype)
+
+    def _read(self, key: str) -> Tensor:
         if key not in self.homes:
             raise UsageError(f"The model {self.name} lacks the tensor {key}. Choose another model.")
         file = self.homes[key]
         stored = self.headers[file][key]
+        if stored.dtype not in _DTYPES:
+            raise UsageError(f"The model {self.name} has {key} as {stored.dtype}, not as floats.")
         data = torch.empty(stored.end - stored.start, dtype=torch.uint8, device="cpu")
         with open(self.paths[file], "rb") as stream:
             stream.seek(stored.start)
@@ -62,15 +75,6 @@ class Checkpoint:
             if _stamp(os.fstat(stream.fileno())) != self._stamps[file]:
                 raise UsageError(f"{self.paths[file]} changed while in use. Start again.")
         return data.view(_DTYPES[stored.dtype]).view(stored.shape)
-
-    def load(self, key: str, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
-        """On `device`. It is checked before the cast, as fp16's overflow is mended later."""
-        tensor = self.read(key).to(device)
-        if not torch.stack(tensor.aminmax()).isfinite().all():
-            raise UsageError(
-                f"The model {self.name} has NaN or infinite values in {key}. Choose another model."
-            )
-        return tensor.to(dtype)
 
 
 def open_checkpoint(source: ModelSource, digest: str | None = None) -> Checkpoint:

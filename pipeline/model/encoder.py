@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.model.attention import choose_attention
-from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import ENCODER_PREFIX, TokenizerConfig
 from pipeline.model.packing import pack
 from pipeline.model.patches import Grid
@@ -57,23 +56,18 @@ class Block(nn.Module):
 
 
 Half = Callable[[Block, Tensor, Tensor], tuple[Tensor, Tensor]]
+Load = Callable[[str, torch.dtype], Tensor]  # A checkpoint's tensor, on the device.
 
 
 class Encoder:
     def __init__(
-        self,
-        config: TokenizerConfig,
-        checkpoint: Checkpoint,
-        device: torch.device,
-        dtype: torch.dtype,
+        self, config: TokenizerConfig, load: Load, device: torch.device, dtype: torch.dtype
     ) -> None:
-        def load(key: str, dtype: torch.dtype) -> Tensor:
-            return checkpoint.load(ENCODER_PREFIX + key, device, dtype)
-
         self.config, self.device, self.dtype = config, device, dtype
-        self.patch_weight = load("patch_embed.proj.weight", dtype).flatten(1)
-        self.patch_bias = load("patch_embed.proj.bias", dtype)
-        self.positions = PositionTables(load("embeddings.position_embedding.weight", torch.float32))
+        self.patch_weight = load(f"{ENCODER_PREFIX}patch_embed.proj.weight", dtype).flatten(1)
+        self.patch_bias = load(f"{ENCODER_PREFIX}patch_embed.proj.bias", dtype)
+        table = load(f"{ENCODER_PREFIX}embeddings.position_embedding.weight", torch.float32)
+        self.positions = PositionTables(table)
         self.blocks = [_load_block(config, index, load, dtype) for index in range(config.depth)]
         self.attention = choose_attention(device, dtype, config.num_heads, config.head_dim)
         # Replaced by their compiled forms, which all blocks share.
@@ -99,17 +93,13 @@ class Encoder:
 _GROUPS = {"qkv": "attn.", "proj": "attn.", "fc1": "mlp.", "fc2": "mlp."}
 
 
-def _load_block(
-    config: TokenizerConfig,
-    index: int,
-    load: Callable[[str, torch.dtype], Tensor],
-    dtype: torch.dtype,
-) -> Block:
+def _load_block(config: TokenizerConfig, index: int, load: Load, dtype: torch.dtype) -> Block:
     with torch.device("meta"):
         block = Block(config)
     state = {}
     for key in block.state_dict():
         group = _GROUPS.get(key.partition(".")[0], "")
-        state[key] = load(f"blocks.{index}.{group}{key}", dtype if group else torch.float32)
+        name = f"{ENCODER_PREFIX}blocks.{index}.{group}{key}"
+        state[key] = load(name, dtype if group else torch.float32)
     block.load_state_dict(state, assign=True)
     return block.requires_grad_(False).eval()

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -189,11 +190,12 @@ class Engine:
                 )
 
     def _load_encoder(self, precision: str) -> Encoder:
-        return Encoder(self.config, self._checkpoint, self.device, hardware.PRECISIONS[precision])
+        load = partial(self._checkpoint.load, device=self.device)
+        return Encoder(self.config, load, self.device, hardware.PRECISIONS[precision])
 
     def _load_quantizer(self) -> Quantizer:
         codebook, weight, bias = (
-            self._checkpoint.load(QUANTIZER_PREFIX + key, self.device)
+            self._checkpoint.load(QUANTIZER_PREFIX + key, torch.float32, self.device)
             for key in ("quantize.embedding.weight", "quant_conv.weight", "quant_conv.bias")
         )
         rough = self.precision != "fp32" and self.device.type == "cuda"
