@@ -1,0 +1,1 @@
+"""The optional CLIP stage: scores, labels and embeddings from CLIP-family models."""

@@ -1,0 +1,1 @@
+"""Checkpoints in their authors' own layouts, turned into open_clip's."""

@@ -1,0 +1,1 @@
+"""The PyTorch back end of the CLIP interface, for networks of transformers and open_clip."""

@@ -1,0 +1,16 @@
+"""Loads a source with the library whose layout it has, and imports only that one."""
+
+from __future__ import annotations
+
+from pipeline.clip.model import ClipModel
+from pipeline.clip.source import ClipSource
+
+
+def load_with_pytorch(source: ClipSource, device: str | None, precision: str) -> ClipModel:
+    if source.kind == "transformers":
+        from pipeline.clip.pytorch.from_transformers import load
+    else:
+        from pipeline.clip.pytorch.from_open_clip import load
+
+    with source.explained():
+        return load(source, device, precision)

@@ -1,0 +1,85 @@
+"""The CLIP stage of the worker: from images and captions to the fields that it adds."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeline.clip.loading import load_source
+from pipeline.clip.model import DEFAULT_TEMPLATE, compare, embed_preprocessed, label_texts
+from pipeline.clip.source import ClipSource
+
+
+@dataclass(frozen=True)
+class Scored:
+    """`score` is None for an image without a caption."""
+
+    score: float | None
+    fields: dict[str, bytes]
+
+
+class ClipStage:
+    """`threads` bounds OpenVINO. PyTorch's threads are the process's, and the worker sets those."""
+
+    def __init__(
+        self,
+        source: ClipSource,
+        *,
+        labels: Sequence[str] = (),
+        template: str = DEFAULT_TEMPLATE,
+        embeddings: bool = False,
+        device: str = "cpu",
+        threads: int | None = None,
+    ) -> None:
+        texts = label_texts(labels, template) if labels else []
+        # `device` is PyTorch's. An export stays on the CPU, and leaves a GPU to the encoder.
+        self._model = load_source(
+            source, "CPU" if source.kind == "openvino" else device, threads=threads
+        )
+        self._labels = labels
+        self._label_embeddings = self._model.embed_texts(texts) if texts else None
+        self._embeddings = embeddings
+        self.preprocess = self._model.preprocess
+        self.batch_size = self._model.towers.batch_size
+        self.details = self._model.towers.details
+        # Tokenizers load and graphs compile on first use. A broken model must stop the job now,
+        # and not fail every shard.
+        self.score([np.zeros((*self.preprocess.size, 3), np.uint8)], ["a caption"])
+
+    def score(self, pixels: Sequence[np.ndarray], captions: Sequence[str | None]) -> list[Scored]:
+        """Scores preprocessed images against their captions. A blank caption is no caption."""
+        if not pixels:
+            return []
+        images = embed_preprocessed(self._model, pixels)
+        distinct = list(dict.fromkeys(text for text in captions if text and not text.isspace()))
+        texts: dict[str | None, np.ndarray] = {}
+        if distinct:
+            texts.update(zip(distinct, self._model.embed_texts(distinct), strict=True))
+        return [
+            self._describe(image, texts.get(caption))
+            for image, caption in zip(images, captions, strict=True)
+        ]
+
+    def _describe(self, image: np.ndarray, text: np.ndarray | None) -> Scored:
+        score = None if text is None else float(image @ text)
+        record: dict[str, Any] = {"score": score}
+        if self._label_embeddings is not None:
+            result = compare(self._model, image[None], self._label_embeddings, self._labels)
+            record["labels"] = result.ranked[0]
+        fields = {"clip.json": json.dumps(record).encode()}
+        if self._embeddings:
+            fields["clip.image.npy"] = _float16_npy(image)
+            if text is not None:
+                fields["clip.text.npy"] = _float16_npy(text)
+        return Scored(score, fields)
+
+
+def _float16_npy(embedding: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    np.save(file, embedding.astype("<f2"))
+    return file.getvalue()
