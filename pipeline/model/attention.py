@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.model.failures import cause_of
 from pipeline.model.packing import Packing, pack
 
 log = logging.getLogger(__name__)
@@ -119,8 +120,7 @@ def working(
             if not distance < _TRIAL_TOLERANCE:
                 raise ArithmeticError(f"its result is {distance:.2g} away from SDPA's")
         except Exception as error:  # Wheels built for another PyTorch fail in many ways.
-            cause = str(error).strip().partition("\n")[0]
-            log.warning("The attention kernel %s is not used: %s", kernel.name, cause)
+            log.warning("The attention kernel %s is not used: %s", kernel.name, cause_of(error))
         else:
             yield kernel
     yield SDPA

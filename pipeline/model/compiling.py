@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pipeline.model.encoder import Block, Encoder, Half
-from pipeline.model.hardware import is_out_of_memory
+from pipeline.model.failures import cause_of, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class CompiledHalves:
     def _compile(self, eager: Half, tokens: int) -> Half:
         # Tuning by the clock would let two workers choose kernels that round differently.
         options = {"deterministic": True}
-        compiled = torch.compile(eager, fullgraph=True, options=dict(options))
+        compiled = torch.compile(eager, fullgraph=True, options=options)
         self._trace_and_check(compiled, eager, tokens)
 
         def run(block: Block, x: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,8 +67,10 @@ class CompiledHalves:
                 raise ArithmeticError(f"its result is {error:.1%} away from eager code's")
 
     def _fall_back(self, error: Exception) -> None:
-        cause = str(error).strip().partition("\n")[0]
-        log.warning("torch.compile failed, so the encoder runs eagerly, which is slower: %s", cause)
+        log.warning(
+            "torch.compile failed, so the encoder runs eagerly, which is slower: %s",
+            cause_of(error),
+        )
         self._encoder.before_attention = Block.before_attention
         self._encoder.after_attention = Block.after_attention
         self.active = False

@@ -45,6 +45,7 @@ class Block(nn.Module):
         self.fc1 = nn.Linear(hidden, wide)
         self.fc2 = nn.Linear(wide, hidden)
         self.activation = ACTIVATIONS[config.hidden_act]
+        self.needs_watching = False
 
     def before_attention(self, x: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
         x = x + update
@@ -85,6 +86,9 @@ class Encoder:
             x, update = (F.pad(rows, (0, 0, 0, packing.filler)) for rows in (x, update))
         for block in self.blocks:
             x, qkv = self.before_attention(block, x, update)
+            if block.needs_watching:
+                # Attention turns an infinite query or key into zeros, which would hide it.
+                x = x.where(qkv.isfinite().all(1, keepdim=True), torch.nan)
             attended = self.attention.run(qkv.unflatten(1, heads), packing)
             x, update = self.after_attention(block, x, attended.flatten(1).contiguous())
         return (x + update)[: len(pixels)]
@@ -102,4 +106,16 @@ def _load_block(config: TokenizerConfig, index: int, load: Load, dtype: torch.dt
         name = f"{ENCODER_PREFIX}blocks.{index}.{group}{key}"
         state[key] = load(name, dtype if group else torch.float32)
     block.load_state_dict(state, assign=True)
-    return block.requires_grad_(False).eval()
+    block.requires_grad_(False).eval()
+    if dtype == torch.float16:
+        block.needs_watching = not _largest_qkv(block) < torch.finfo(dtype).max / 2
+    return block
+
+
+def _largest_qkv(block: Block) -> float:
+    """A bound for any input, since a normalised row is never longer than the root of its width."""
+    gain, shift = block.norm1.weight * block.qkv.in_features**0.5, block.norm1.bias
+    weight = block.qkv.weight.float()
+    centre = weight @ shift + (0 if block.qkv.bias is None else block.qkv.bias)
+    outputs, inputs = (weight * gain).norm(dim=1) + centre.abs(), gain.abs() + shift.abs()
+    return torch.cat([outputs, inputs]).max().item()

@@ -20,6 +20,7 @@ from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.compiling import CompiledHalves
 from pipeline.model.config import QUANTIZER_PREFIX
 from pipeline.model.encoder import Encoder
+from pipeline.model.failures import cause_of, is_out_of_memory
 from pipeline.model.patches import Normalizer, cut_patches
 from pipeline.model.quantizer import NOT_FINITE, Quantizer
 from pipeline.model.source import ModelSource
@@ -136,8 +137,8 @@ class Engine:
             ):
                 yield
         except RuntimeError as error:
-            cause = str(error).strip().partition("\n")[0]
-            if hardware.is_out_of_memory(error):
+            cause = cause_of(error)
+            if is_out_of_memory(error):
                 raise MemoryError(f"The model does not fit {self._device_name}: {cause}") from error
             if self.device.type == "cuda" or isinstance(error, torch.AcceleratorError):
                 raise DeviceError(f"{self._device_name} failed: {cause}") from error
@@ -147,7 +148,7 @@ class Engine:
         try:
             return self._encode_batch(encoder, images)
         except (RuntimeError, MemoryError) as error:
-            if not hardware.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
         # Only outside the handler are the failed attempt's tensors free.
         if len(images) == 1:

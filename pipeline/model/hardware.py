@@ -81,13 +81,6 @@ def device_name(device: torch.device) -> str:
     return _cpu_facts().get("model name") or f"{platform.machine()} CPU"
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only the GPU's allocator has a type for it; the host's and the libraries' have words."""
-    words = "DefaultCPUAllocator", "std::bad_alloc", "ALLOC_FAILED", "out of memory"
-    typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return typed or any(word in str(error) for word in words)
-
-
 def _cpu_facts() -> dict[str, str]:
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()

@@ -1,0 +1,18 @@
+"""Reads PyTorch's exceptions."""
+
+from __future__ import annotations
+
+import torch
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only the GPU's allocator has a type for it; the host's and the libraries' have words."""
+    words = "DefaultCPUAllocator", "std::bad_alloc", "ALLOC_FAILED", "out of memory"
+    typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return typed or any(word in str(error) for word in words)
+
+
+def cause_of(error: BaseException) -> str:
+    """One line, without the pages of advice. The compiler wraps the error that matters."""
+    error = getattr(error, "inner_exception", error)
+    return str(error).strip().partition("\n")[0] or type(error).__name__

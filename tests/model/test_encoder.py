@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from benchmarks.baseline import Baseline
+from pipeline import ImageTokenizer
+from pipeline.model.config import ACTIVATIONS, CLIP_MEAN, CLIP_STD, Normalization
+from pipeline.model.encoder import Encoder
+from pipeline.model.generate import TINY, generate_checkpoint
+from pipeline.model.positions import PositionTables
+from tests.support.checkpoints import MIXED_GRIDS, engine_for, flat, noise_images
+
+SHAPES = [{"hidden_act": name} for name in ACTIVATIONS] + [
+    {"attention_bias": False, "layer_norm_eps": 0.01, "dtype": torch.float32},
+    {
+        "patch_size": 14,
+        "image_size": 100,
+        "normalization": Normalization(0.01, CLIP_MEAN, CLIP_STD),
+    },
+    {"hidden_size": 192, "num_heads": 2, "depth": 5, "image_size": 512, "dtype": torch.float16},
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "-".join(map(str, shape.values()))[:30])
+def test_features_and_ids_equal_those_of_transformers(tmp_path, shape):
+    pytest.importorskip("transformers")
+    generate_checkpoint(tmp_path, **shape)
+    pixels = noise_images(patch=shape.get("patch_size", 16))
+    images = [Image.fromarray(each) for each in pixels]
+    oracle, ours = Baseline(tmp_path), ImageTokenizer(tmp_path, "cpu")
+    features = ours.visual(*ours.image_processor(images).values())
+    # Tight enough to tell the two forms of GELU apart.
+    torch.testing.assert_close(features, oracle.features(pixels), atol=2e-5, rtol=0)
+    assert ours.encode_batch(images) == [ids.ravel().tolist() for ids in oracle.encode(pixels)]
+
+
+def test_an_image_does_not_see_its_neighbours(tiny_model):
+    engine, images = engine_for(tiny_model), noise_images()
+    together = engine.encode_pixels(images).ids
+    assert [ids.shape for ids in together] == MIXED_GRIDS
+    assert np.array_equal(flat(together), flat(engine.encode_pixels([i]).ids[0] for i in images))
+    assert len(set(flat(together))) > 80
+
+
+@pytest.mark.parametrize(("precision", "share"), [("fp16", 0.99), ("bf16", 0.95)])
+def test_half_types_keep_most_ids_over_a_float32_stream(tiny_model, precision, share):
+    images, half = noise_images([(20, 20), (15, 30)]), engine_for(tiny_model, precision=precision)
+    seen = []
+    block = half.encoder.blocks[1]
+    for layer in block.norm2, block.fc1:
+        layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].dtype))
+    ids = flat(half.encode_pixels(images).ids)
+    assert seen == [torch.float32, {"fp16": torch.float16, "bf16": torch.bfloat16}[precision]]
+    assert (ids == flat(engine_for(tiny_model).encode_pixels(images).ids)).mean() >= share
+
+
+def test_the_blocks_never_ask_the_device_for_a_value():
+    """Tensors on the meta device have no values, so any read-back would raise."""
+    shapes, meta = TINY.tensor_shapes(), torch.device("meta")
+    encoder = Encoder(
+        TINY,
+        lambda key, dtype: torch.empty(shapes[key], dtype=dtype, device=meta),
+        meta,
+        torch.bfloat16,
+    )
+    assert encoder(torch.empty(19, 768, device=meta), [(3, 5), (2, 2)]).shape == (19, 48)
+
+
+def test_position_tables_are_reused_within_a_bound():
+    tables = PositionTables(torch.randn(64, 8), max_bytes=100 * 8 * 4)
+    first, second = tables[5, 8], tables[8, 5]
+    assert tables[5, 8] is first
+    tables[6, 6]
+    assert tables[5, 8] is first and tables.held_bytes == (40 + 36) * 8 * 4
+    assert tables[8, 5] is not second and torch.equal(tables[8, 5], second)
+    assert len(tables[20, 20]) == 400 and tables.held_bytes == 0

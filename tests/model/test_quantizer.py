@@ -1,0 +1,64 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from pipeline.model.quantizer import NOT_FINITE, UNSETTLED, Quantizer
+
+both_ways = pytest.mark.parametrize("rough", [False, True], ids=["float32", "fp16-shortlist"])
+
+
+def parts(tokens=500, codes=300, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    shapes = (tokens, 24), (codes, 16), (16, 24), (16,)
+    features, codebook, weight, bias = (torch.randn(s, generator=generator) for s in shapes)
+    return features, codebook * torch.rand(codes, 1, generator=generator), weight, bias
+
+
+def cosines(features, codebook, weight, bias):
+    projected = F.linear(features.double(), weight.double(), bias.double())
+    return F.normalize(projected, dim=1) @ F.normalize(codebook.double(), dim=1).T
+
+
+@both_ways
+@pytest.mark.parametrize("scale", [1e-2, 1, 1e6, 1e25])
+def test_the_highest_cosine_wins_at_any_scale_and_across_chunks(rough, scale):
+    features, *layers = parts(tokens=4500)
+    features *= scale
+    assert torch.equal(Quantizer(*layers, rough)(features), cosines(features, *layers).argmax(1))
+
+
+@both_ways
+@pytest.mark.parametrize("copies", [2, 9])
+def test_the_lowest_index_wins_a_tie(rough, copies):
+    features, codebook, *layer = parts(codes=32)
+    ids = Quantizer(codebook.repeat(copies, 1), *layer, rough)(features)
+    assert torch.equal(ids, cosines(features, codebook, *layer).argmax(1))
+
+
+@both_ways
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_a_feature_that_is_not_finite_gets_no_id(rough, value):
+    features, *layers = parts(tokens=5)
+    features[3, 7] = value
+    assert (Quantizer(*layers, rough)(features) == NOT_FINITE).nonzero().tolist() == [[3]]
+
+
+def test_the_shortlist_decides_nearly_every_token():
+    features, *layers = parts()
+    assert (Quantizer(*layers, rough=True).propose(features) == UNSETTLED).float().mean() < 0.02
+
+
+def test_codes_too_close_for_fp16_are_settled_in_float32():
+    features, codebook, *layer = parts(codes=10)
+    jitter = torch.randn(200, 16, generator=torch.Generator().manual_seed(1))
+    crowded = F.normalize(codebook, dim=1).repeat(20, 1) + 1e-4 * jitter
+    quantizer = Quantizer(crowded, *layer, rough=True)
+    assert (quantizer.propose(features) == UNSETTLED).all()
+    scores = cosines(features, crowded, *layer)
+    chosen = scores.gather(1, quantizer(features)[:, None])[:, 0]
+    assert (scores.amax(1) - chosen).max() < 1e-6
+
+
+def test_proposing_never_asks_the_device_for_a_value():
+    features, *layers = (part.to("meta") for part in parts())
+    assert Quantizer(*layers, rough=True).propose(features).shape == (500,)
