@@ -112,6 +112,20 @@ def _follow_tiff_directories(data: bytes) -> tuple[int, bool]:
     return len(pages), False
 
 
+def webp_size(data: bytes) -> tuple[int, int]:
+    """libwebp allocates its canvas as it opens a file, so the size is needed before that."""
+
+    def number(start: int, end: int) -> int:
+        return int.from_bytes(data[start:end], "little")
+
+    match data[12:16]:
+        case b"VP8X":
+            return number(24, 27) + 1, number(27, 30) + 1
+        case b"VP8L":
+            return (number(21, 25) & 0x3FFF) + 1, (number(21, 25) >> 14 & 0x3FFF) + 1
+    return number(26, 28) & 0x3FFF, number(28, 30) & 0x3FFF
+
+
 def without_avif_exif(data: bytes) -> bytes:
     """Gives the EXIF item an unknown type. An AVIF's orientation is kept outside it."""
     return re.sub(rb"(?s)(infe\x02.{7}|infe\x03.{9})Exif", rb"\1none", data)

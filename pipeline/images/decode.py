@@ -28,6 +28,7 @@ UPRIGHTING = {
     8: Image.Transpose.ROTATE_90,
 }
 SIDEWAYS = (5, 6, 7, 8)
+DECODER_BYTES_PER_PIXEL = 12
 
 # Pillow scales grey of 2 and 4 bits up to 8, but not its colour key.
 COLOUR_KEY_SCALES = {"L;2": 85, "L;4": 17}
@@ -69,6 +70,9 @@ class OpenImage:
         self._data, self._limits = data, limits
         self._format = containers.find_format(data)
         self._png = containers.split_png(data) if self._format == "PNG" else None
+        self._pixels = 0
+        if self._format == "WEBP":
+            self._check_pixels(containers.webp_size(data))
         with self._blaming_the_file():
             self._file = self._open(lenient=False)
             width, height = self._check_limits(self._file)
@@ -131,6 +135,7 @@ class OpenImage:
                 f"the image is {size[0]}×{size[1]}, over the limit of "
                 f"{self._limits.max_pixels:,} pixels; see --max-megapixels",
             )
+        self._pixels = max(self._pixels, size[0] * size[1])
 
     def _load_rgb(self, *, lenient: bool) -> Image.Image:
         with self._blaming_the_file():
@@ -160,13 +165,13 @@ class OpenImage:
         except (SampleError, MemoryError):
             raise
         except Exception as error:
-            if "out of memory" in str(error).lower():
-                raise MemoryError(str(error)) from error
             # For the other formats Pillow says so of any pixel data that does not add up.
             says_cut = self._format in ("JPEG", "TIFF") and "truncated" in str(error).lower()
             if says_cut or containers.is_cut_short(self._format, self._data):
                 detail = f"the {self._format} file ends early, after {len(self._data):,} bytes"
                 raise SampleError("truncated_image", detail) from error
+            # Decoders call a file broken when they run out of memory. If so, this raises too.
+            bytes(DECODER_BYTES_PER_PIXEL * self._pixels)
             detail = f"the {self._format} file cannot be decoded: {error}"
             raise SampleError("corrupt_image", detail) from error
 

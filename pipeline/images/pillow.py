@@ -39,7 +39,7 @@ _thread = threading.local()
 def open_as(
     format: str, check_size: Callable[[tuple[int, int]], None], lenient: bool, data: bytes
 ) -> ImageFile.ImageFile:
-    """Parses the header. `check_size` may refuse the canvas that GIF and WebP allocate for that."""
+    """Parses the header. `check_size` may refuse the canvas that GIF allocates for that."""
     with _importing:
         reader = _reader(format, lenient)
     _thread.check_size = check_size

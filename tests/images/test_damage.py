@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from pipeline.errors import SampleError
 from pipeline.images.decode import ImageLimits, decode_image, read_header
@@ -15,6 +16,8 @@ from tests.support.pictures import black_png, encoded, noise, png_chunk, rgb_png
 PIXELS = noise(64, 96)
 FILES = {name: encoded(PIXELS, name) for name in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")}
 FILES["AVIF"] = encoded(PIXELS, "AVIF", speed=10)
+FILES["lossless"] = encoded(PIXELS, "WEBP", lossless=True)
+FILES["WEBP with alpha"] = encoded(noise(64, 96, 4), "WEBP")
 FILES["progressive"] = encoded(PIXELS, "JPEG", progressive=True)
 FILES["packed TIFF"] = encoded(PIXELS, "TIFF", compression="tiff_adobe_deflate")
 LENIENT = ImageLimits(allow_truncated=True)
@@ -114,7 +117,9 @@ def test_bombs_are_dealt_with_in_little_memory(tmp_path):
     text = png_chunk(b"zTXt", b"XML:com.adobe.xmp\0\0" + zlib.compress(bytes(100_000_000), 1))
     files = [claiming_30000_square(kind) for kind in ("JPEG", "BMP", "TIFF", "WEBP", "GIF")]
     files += [black_png(13_500, 13_500), black_png(150_000, 700), rgb_png(PIXELS, before=text)]
-    files += [black_png(13_000, 13_000)]
+    flat = Image.new("RGB", (3300, 3300))
+    files += [black_png(13_000, 13_000), encoded(flat, "WEBP", method=0)]
+    files += [encoded(flat, "JPEG", progressive=True)]
     for number, data in enumerate(files):
         (tmp_path / str(number)).write_bytes(data)
     outcomes = run_capped(
@@ -129,5 +134,5 @@ def test_bombs_are_dealt_with_in_little_memory(tmp_path):
         60,
         *(tmp_path / str(number) for number in range(len(files))),
     )
-    # The last is within the limits, so lack of memory is not its fault.
-    assert outcomes == [*["too_large"] * 6, "extreme_aspect", "RGB", "MemoryError"]
+    # The last three are within the limits, so lack of memory is not their fault.
+    assert outcomes == [*["too_large"] * 6, "extreme_aspect", "RGB", *["MemoryError"] * 3]

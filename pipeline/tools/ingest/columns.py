@@ -25,7 +25,7 @@ class CaptionError(Exception):
 
 
 class NoCaptionsError(CaptionError):
-    """The file names images, but has nothing that looks like captions."""
+    """The file has nothing that looks like captions."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,8 @@ def choose_columns(headings: Sequence[str], options: CaptionOptions) -> Columns:
     captions = _matching(headings, options.caption_column, CAPTION_HEADINGS)
     images = images or _numbered(options.image_column, len(headings))
     captions = captions or _numbered(options.caption_column, len(headings))
+    if not captions and not options.caption_column:
+        raise NoCaptionsError(_unclear("caption", headings, [], None))
     if not options.image_column:
         images = [index for index in images if index not in captions]
     if len(images) != 1:
@@ -75,8 +77,7 @@ def choose_columns(headings: Sequence[str], options: CaptionOptions) -> Columns:
     folded = [fold_heading(headings[index]) for index in captions]
     is_series = len({name.rstrip("0123456789") for name in folded}) == 1
     if not is_series or len(set(folded)) < len(folded):
-        kind = CaptionError if captions or options.caption_column else NoCaptionsError
-        raise kind(_unclear("caption", headings, captions, options.caption_column))
+        raise CaptionError(_unclear("caption", headings, captions, options.caption_column))
     return Columns(images[0], tuple(captions))
 
 

@@ -7,11 +7,11 @@ import json
 import posixpath
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
-from pipeline.errors import SampleError, UsageError
+from pipeline.errors import RefusedError, SampleError, StorageError, UsageError
 from pipeline.images.containers import find_format
 from pipeline.shards.write import ShardWriter, shard_bytes
 from pipeline.storage import Storage, below, join, normalize, redact
@@ -64,13 +64,17 @@ def ingest_images(
 ) -> Ingested:
     storage, output, options = Storage(), normalize(output), options or CaptionOptions()
     _check_encoding(options.encoding)
-    with open_source(storage, normalize(images)) as source:
-        inventory = take_inventory(storage, source, caption_files, options, progress)
-        lists = _list_oddities(source, inventory, output, max_member_bytes)
-        samples = _choose_samples(inventory, lists, skip_uncaptioned)
-        shards = _plan_shards(samples, shard_size)
-        record = _describe_plan(source, shards) | lists
-        finished = claim_output(storage, output, record, overwrite=overwrite)
+    with ExitStack() as opened:
+        try:
+            source = opened.enter_context(open_source(storage, normalize(images)))
+            inventory = take_inventory(storage, source, caption_files, options, progress)
+            lists = _list_oddities(source, inventory, output, max_member_bytes)
+            samples = _choose_samples(inventory, lists, skip_uncaptioned)
+            shards = _plan_shards(samples, shard_size)
+            record = _describe_plan(source, shards) | lists
+            finished = claim_output(storage, output, record, overwrite=overwrite)
+        except StorageError as error:
+            raise UsageError(str(error)) from None
         to_do = {name: shard for name, shard in shards.items() if name not in finished}
         for sample in _write_shards(storage, source, to_do, output):
             done = sample.number + 1
@@ -146,13 +150,25 @@ def _write_shards(
     """Yields each sample as it is written. A shard appears whole or not at all."""
     images = source.read_ahead(sample.image for samples in shards.values() for sample in samples)
     for name, samples in shards.items():
-        with tempfile.TemporaryFile() as spool:
+        with _spool() as spool:
             with ShardWriter(spool) as writer:
                 for sample, data in zip(samples, images, strict=False):
                     field = _image_field(sample.image, data)
                     writer.add(sample.key, {field: data, **sample.text_fields()})
                     yield sample
-            storage.put(join(output, name), cast(BinaryIO, spool))
+            storage.put(join(output, name), spool)
+
+
+@contextmanager
+def _spool() -> Iterator[BinaryIO]:
+    try:
+        with tempfile.TemporaryFile() as file:
+            yield file
+    except OSError as error:
+        raise RefusedError(
+            f"Cannot hold a shard in {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to a disk with more room, and run again."
+        ) from None
 
 
 def _image_field(name: str, data: bytes) -> str:

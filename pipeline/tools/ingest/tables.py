@@ -11,6 +11,7 @@ from pipeline.tools.ingest.columns import (
     CaptionError,
     CaptionOptions,
     Columns,
+    NoCaptionsError,
     choose_columns,
     count_known,
     image_name,
@@ -102,7 +103,7 @@ def _layout_without_image_names(surveys: dict[str, list[Row]], options: CaptionO
             return _layout_under(wide[0], separator, options)
         if len(wide) > len(rows) / 2 and (separator == "\t" or options.caption_column):
             return _layout_without_header(wide, separator, options)
-    raise CaptionError(
+    raise NoCaptionsError(
         "has neither a known header, nor rows with an image's name and a caption that are "
         "separated by a tab, a comma, a semicolon or a pipe. If it has a header, name its columns "
         "with --image-column and --caption-column"

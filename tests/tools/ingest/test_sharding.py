@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import resource
 import zipfile
 
 import pytest
@@ -119,7 +120,7 @@ def test_each_folders_metadata_file_is_found(tmp_path, out):
     files = {f"{split}/0.jpg": FILES["a.jpg"] for split in ("test", "train", "val")}
     files["train/metadata.jsonl"] = b'{"file_name": "0.jpg", "text": "one"}'
     files["val/metadata.csv"] = b"file_name,text\n0.jpg,two"
-    files["test/metadata.csv"] = b"file_name,label\n0.jpg,7"
+    files["test/metadata.csv"] = b"scan,label\n0.jpg,7"
     ingest_images(write_folder(tmp_path / "set", files), out)
     assert captions_in(out) == {"test/0.jpg": [], "train/0.jpg": ["one"], "val/0.jpg": ["two"]}
 
@@ -227,6 +228,22 @@ def test_a_bad_input_gets_its_cause(photos, out, tmp_path, source, captions, cau
     with pytest.raises(UsageError, match=cause):
         ingest_images(tmp_path / source, out, caption_files=[str(tmp_path / c) for c in captions])
     assert not shard_bytes(out)
+
+
+def test_an_output_that_cannot_be_written_is_a_usage_error(photos):
+    for output in ("a.jpg", "a.jpg/shards"):
+        with pytest.raises(UsageError, match=r"a\.jpg"):
+            ingest_images(photos, photos / output)
+
+
+def test_a_full_scratch_disk_gets_a_message(photos, out):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
+
+    environment = {"PYTHONDONTWRITEBYTECODE": "1"}
+    done = shardtok("ingest", photos, "--output", out, env=environment, preexec_fn=limit_files)
+    assert (done.returncode, shard_bytes(out)) == (1, {})
+    assert done.stderr.startswith("error: Cannot hold a shard") and "TMPDIR" in done.stderr
 
 
 def test_a_shard_is_never_held_in_memory_and_a_huge_file_is_left_out(tmp_path, out):
