@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,19 +11,22 @@ from pathlib import Path
 from pipeline.errors import UsageError
 from pipeline.storage.folders import Folder, open_folder, read_json
 
-TOKENIZER_MARKS = ("tokenizer_config.json", "tokenizer.json")
-TOKENIZER_FILES = (
-    *TOKENIZER_MARKS,
-    # Older tokenizers are known only by the model_type in their model's configuration.
-    "config.json",
-    "added_tokens.json",
-    "merges.txt",
+VOCABULARIES = (
+    "tokenizer.json",
     "sentencepiece.bpe.model",
-    "special_tokens_map.json",
     "spiece.model",
     "tokenizer.model",
     "vocab.json",
     "vocab.txt",
+)
+TOKENIZER_FILES = (
+    *VOCABULARIES,
+    "added_tokens.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    # Older tokenizers are known only by the model_type in their model's configuration.
+    "config.json",
 )
 
 
@@ -40,18 +43,27 @@ class Files:
         return {name: self.folder.fetch(name) for name in self.names}
 
 
+def first_of(folder: Folder, names: Sequence[str]) -> str:
+    for name in names:
+        if name in folder.files:
+            return name
+    raise UsageError(f"the CLIP model {folder.name} has no {names[0]}. Copy the whole model.")
+
+
 def tokenizer_files(folder: Folder) -> Files:
+    # Without one, transformers would make up a tokenizer that knows no word.
+    first_of(folder, VOCABULARIES)
     files = Files.present(folder, TOKENIZER_FILES)
     refuse_remote_code(files)
     return files
 
 
 def locate_tokenizer(model: str) -> Files:
-    return tokenizer_files(open_folder(model, TOKENIZER_MARKS, usual_files=TOKENIZER_FILES))
+    return tokenizer_files(open_folder(model, VOCABULARIES, usual_files=TOKENIZER_FILES))
 
 
 def has_tokenizer(folder: Folder) -> bool:
-    return any(mark in folder.files for mark in TOKENIZER_MARKS)
+    return any(name in folder.files for name in VOCABULARIES)
 
 
 def refuse_remote_code(files: Files) -> None:

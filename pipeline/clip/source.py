@@ -15,6 +15,7 @@ from pipeline.clip.extras import require_extra
 from pipeline.clip.files import (
     TOKENIZER_FILES,
     Files,
+    first_of,
     has_tokenizer,
     locate_tokenizer,
     refuse_remote_code,
@@ -141,13 +142,11 @@ def _transformers(folder: Folder) -> ClipSource:
             f"{folder.name} has the model_type {config.get('model_type')!r}. "
             "Give a CLIP or a SigLIP of a fixed resolution, with both of its towers."
         )
-    weights = [_first(folder, TRANSFORMERS_WEIGHTS)]
+    weights = [first_of(folder, TRANSFORMERS_WEIGHTS)]
     if weights[0].endswith(".index.json"):
         parts = set(read_json(folder, weights[0]).get("weight_map", {}).values())
-        weights += [_first(folder, (part,)) for part in sorted(parts)]
-    _first(folder, TRANSFORMERS_PROCESSORS)
-    # Without its files, transformers makes up a tokenizer with an empty vocabulary.
-    _first(folder, ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model"))
+        weights += [first_of(folder, (part,)) for part in sorted(parts)]
+    first_of(folder, TRANSFORMERS_PROCESSORS)
     network = Files.present(folder, (TRANSFORMERS_CONFIG, *TRANSFORMERS_PROCESSORS, *weights))
     refuse_remote_code(network)
     return ClipSource("transformers", config, network, tokenizer_files(folder))
@@ -166,7 +165,7 @@ def _open_clip(folder: Folder, config: dict[str, Any], weights: tuple[str, ...])
         tokenizer = tokenizer_files(folder)
     else:
         tokenizer = locate_tokenizer(open_clip_text_config(model)["hf_tokenizer_name"])
-    return ClipSource("open_clip", config, Files(folder, (_first(folder, weights),)), tokenizer)
+    return ClipSource("open_clip", config, Files(folder, (first_of(folder, weights),)), tokenizer)
 
 
 def _openvino(folder: Folder) -> ClipSource:
@@ -178,15 +177,10 @@ def _openvino(folder: Folder) -> ClipSource:
             f"release reads format {OPENVINO_FORMAT}. Upgrade shardtok, or export the model again."
         )
     names = [name for tower in config.get("towers", ()) for name in OPENVINO_TOWERS.get(tower, ())]
-    network = Files(folder, tuple(_first(folder, (name,)) for name in names))
-    return ClipSource("openvino", config, network, tokenizer_files(folder))
-
-
-def _first(folder: Folder, names: tuple[str, ...]) -> str:
-    for name in names:
-        if name in folder.files:
-            return name
-    raise UsageError(f"the CLIP model {folder.name} has no {names[0]}. Copy the whole model.")
+    network = Files(folder, tuple(first_of(folder, (name,)) for name in names))
+    has_words = "text" in config.get("towers", ()) and config["text"]["kind"] != "open_clip_bpe"
+    tokenizer = tokenizer_files(folder) if has_words else Files(folder, ())
+    return ClipSource("openvino", config, network, tokenizer)
 
 
 def _hash(value: Any) -> str:

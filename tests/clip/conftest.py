@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from tests.support.clip import save_open_clip, save_transformers
+from tests.support.clip_hub import writable_hub
 
 
 @pytest.fixture(scope="session")
@@ -33,3 +34,9 @@ def tiny_export(tiny_siglip, tmp_path_factory):
 def copy(tmp_path):
     """Copies a model, for a test to damage."""
     return lambda folder: shutil.copytree(folder, tmp_path / "copy")
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with writable_hub(tmp_path / "hf-home") as stand_in:
+        yield stand_in

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import sys
 import tempfile
 import warnings
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 
 from pipeline.clip.openvino.libraries import import_nncf, import_openvino
 from pipeline.clip.openvino.towers import last_line
+from pipeline.clip.quiet import quiet_transformers
 from pipeline.errors import UsageError
 
 WEIGHT_TYPES = ("fp32", "fp16", "int8")
@@ -23,7 +26,7 @@ def convert(name: str, tower: Any, example: np.ndarray) -> Any:
     import torch
 
     free = [-1, 3, -1, -1] if name == "image" else [-1, -1]
-    with warnings.catch_warnings(), torch.no_grad():
+    with warnings.catch_warnings(), quiet_transformers(), torch.no_grad():
         # The libraries' checks of shapes become constants, and the tracer warns of each.
         warnings.simplefilter("ignore")
         try:
@@ -57,9 +60,11 @@ def compress(graph: Any, weights: str) -> Any:
     if weights == "fp32" or weight_type(graph) == weights:
         return graph
     if weights == "int8":
-        nncf = import_nncf()
-        nncf.set_log_level(logging.WARNING)
-        return nncf.compress_weights(graph.clone(), mode=nncf.CompressWeightsMode.INT8_ASYM)
+        # NNCF reports on standard output, which is for results.
+        with redirect_stdout(sys.stderr):
+            nncf = import_nncf()
+            nncf.set_log_level(logging.WARNING)
+            return nncf.compress_weights(graph.clone(), mode=nncf.CompressWeightsMode.INT8_ASYM)
     # Saving is OpenVINO's only public way to halve weights.
     with tempfile.TemporaryDirectory(prefix="shardtok-") as folder:
         file = Path(folder, "graph.xml")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -62,6 +62,11 @@ class OpenVinoClip(ClipModel):
         source = locate_clip(model)
         loaded = (read_export if source.kind == "openvino" else _convert)(source, runtime, tower)
         return loaded._compress(weights) if weights else loaded
+
+    def embed_texts(self, texts: Iterable[str]) -> np.ndarray:
+        # A folder without this tower has no tokenizer either, and the tower is the cause to name.
+        self.towers.compiled("text")
+        return super().embed_texts(texts)
 
     def to(self, device: str) -> Self:
         """Moves to another OpenVINO device, such as GPU, NPU or AUTO."""
