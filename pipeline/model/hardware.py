@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-_CPU_TOKEN_BUDGET = 2048
+# Larger batches are slower: the allocator maps their activations afresh for every layer.
+_CPU_TOKEN_BUDGET = 1024
 # As x86 and Arm name them in /proc/cpuinfo.
 _HALF_INSTRUCTIONS = {
     "fp16": {"avx512_fp16", "amx_fp16", "asimdhp"},

@@ -1,0 +1,204 @@
+"""The engine's speed, beside the machine's matrix rate and the same network in `transformers`.
+
+The weights are generated in the published shapes, and the pixels are noise.
+"""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import random
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from importlib.util import find_spec
+from multiprocessing import get_context
+from pathlib import Path
+
+if not __package__:  # Run as a script, this folder would hide the package `pipeline`.
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+import numpy as np
+import torch
+
+from benchmarks.baseline import Baseline
+from benchmarks.rates import attention_rates, product_contenders
+from benchmarks.timing import Spread, print_table, rates_side_by_side
+from pipeline.errors import UsageError
+from pipeline.images.views import parse_views
+from pipeline.model.config import TokenizerConfig
+from pipeline.model.engine import Engine
+from pipeline.model.generate import generate_checkpoint
+from pipeline.model.hardware import PRECISIONS, choose_device, is_native
+from pipeline.model.patches import batches_within
+from pipeline.model.source import locate_model
+
+VIEWS = ("bucket:256", "bucket:512", "native:800")
+Images = Sequence[np.ndarray]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", help="default: a GPU if there is one")
+    parser.add_argument("--depth", type=int, help="blocks; default: 40 on a GPU, 4 on a CPU")
+    parser.add_argument("--precision", default="auto", choices=["auto", *PRECISIONS])
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--token-budget", type=int)
+    parser.add_argument("--views", nargs="+", default=VIEWS, choices=VIEWS)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    try:
+        device = choose_device(options.device)
+    except UsageError as error:
+        parser.error(str(error))
+    depth = options.depth or (40 if device.type == "cuda" else 4)
+    with tempfile.TemporaryDirectory() as folder:
+        # In another process, so that it does not count towards this one's peak memory.
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            pool.submit(generate_checkpoint, folder, **vars(TokenizerConfig(depth=depth))).result()
+        measure(Path(folder), device, options)
+
+
+def measure(model: Path, device: torch.device, options: argparse.Namespace) -> None:
+    start = time.perf_counter()
+    engine = Engine(
+        locate_model(model),
+        device=device,
+        precision=options.precision,
+        token_budget=options.token_budget,
+        compile=options.compile,
+    )
+    start_up, graphs = time.perf_counter() - start, compiled_graphs()
+    workloads = {view: make_images(view, engine) for view in options.views}
+    for images in workloads.values():
+        run_engine(engine, images)
+    print(
+        f"torch {torch.__version__}, {torch.get_num_threads()} threads, depth {engine.config.depth}"
+    )
+    print(", ".join(f"{key} {value}" for key, value in engine.details.items()))
+    print(f"start-up {start_up:.1f} s, peak memory {peak_bytes(device) / 1e9:.2f} GB")
+    print(f"median (lowest–highest) of {options.rounds} rounds")
+    baselines = load_baselines(model, device)
+    rows = [compare(engine, baselines, *each, options.rounds) for each in workloads.items()]
+    headings = ["view", "images/s", "TFLOP/s", "matrix TFLOP/s", "share of matrix rate"]
+    if baselines:
+        headings += ["× one at a time", "× best baseline", "best baseline"]
+    print_table(headings, rows)
+    print(f"\nrecompilations after start-up: {compiled_graphs() - graphs}")
+    if device.type == "cuda":
+        kernels = attention_rates(engine, options.rounds)
+        print_table(["attention", "TFLOP/s"], [(k, f"{v * 1e-12:.0f}") for k, v in kernels.items()])
+
+
+def make_images(spec: str, engine: Engine) -> Images:
+    """Squares for the buckets, and photographs' sizes for `native`. A GPU gets several batches."""
+    (view,), sizes = parse_views([spec]), random.Random(0)
+    tokens = engine.token_budget * (8 if engine.device.type == "cuda" else 1)
+    images: list[np.ndarray] = []
+    while sum(map(count_tokens, images)) < tokens or len(images) < 2 + (view.rule == "native"):
+        size = 1024, 1024
+        if view.rule == "native":
+            width = round(2 ** sizes.uniform(8, 10.5))
+            size = width, round(width * sizes.choice([9 / 16, 2 / 3, 3 / 4, 1, 4 / 3, 3 / 2]))
+        width, height = view.geometry(size, engine.config.patch_size).processed_size
+        noise = np.random.default_rng(len(images))
+        images.append(noise.integers(0, 256, (height, width, 3), np.uint8))
+    return images
+
+
+def compare(
+    engine: Engine, baselines: dict[str, Baseline], view: str, images: Images, rounds: int
+) -> list[str]:
+    products = product_contenders(engine)
+    rivals = baseline_contenders(engine, baselines, images)
+    for contender in (products | rivals).values():
+        contender()
+    contenders = products | {"ours": partial(run_engine, engine, images)} | rivals
+    rates = rates_side_by_side(contenders, rounds, warm_up=False)
+
+    def best(names: Sequence[str]) -> str:
+        return max(names, key=lambda name: rates[name].median)
+
+    ours, matrix = rates["ours"], rates[best([*products])]
+    per_second: Spread = ours * (len(images) / count_flops(engine, images))
+    row = [view, f"{per_second:.3g}", f"{ours * 1e-12:.3g}", f"{matrix * 1e-12:.3g}"]
+    row.append(f"{ours / matrix:.0%}")
+    if rivals:
+        single, fastest = next(iter(rivals)), best([*rivals])
+        row += [f"{ours / rates[single]:.2f}", f"{ours / rates[fastest]:.2f}", fastest]
+    return row
+
+
+def run_engine(engine: Engine, images: Images) -> float:
+    """From two threads, as a worker calls it."""
+    batches = batches_within(images, engine.config.patch_size, engine.token_budget)
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(engine.encode_pixels, batches))
+    if any(result.widened or result.splits for result in results):
+        print("note: a batch overflowed or was split, which slows this round")
+    return count_flops(engine, images)
+
+
+def load_baselines(model: Path, device: torch.device) -> dict[str, Baseline]:
+    """In each type that the device has. The first is as the authors' scripts would run here."""
+    if not find_spec("transformers"):
+        print("no baseline: transformers is not installed")
+        return {}
+    on_gpu = device.type == "cuda"
+    types = ["bf16", "fp16"] if on_gpu else ["fp32", "bf16", "fp16"]
+    kernels = ["sdpa"] + ["flash_attention_2"] * bool(on_gpu and find_spec("flash_attn"))
+    baselines = {}
+    for name, kernel in ((n, k) for n in types if is_native(n, device) for k in kernels):
+        try:
+            baselines[f"{name}, {kernel}"] = Baseline(model, str(device), PRECISIONS[name], kernel)
+        except ImportError as error:
+            print(f"no baseline with {name} and {kernel}: {error}")
+    return baselines
+
+
+def baseline_contenders(
+    engine: Engine, baselines: dict[str, Baseline], images: Images
+) -> dict[str, Callable[[], float]]:
+    """One image at a time first. All are credited with our count of operations for an image."""
+
+    def run(baseline: Baseline, size: int) -> float:
+        some = images[: max(32, 2 * size)]
+        for first in range(0, len(some), size):
+            baseline.encode(some[first : first + size])
+        return count_flops(engine, some)
+
+    sizes = (1, 8, 32, 64) if engine.device.type == "cuda" else (1, len(images))
+    return {
+        f"{name}, batch {size}": partial(run, baseline, size)
+        for name, baseline in baselines.items()
+        for size in sizes
+    }
+
+
+def count_tokens(image: np.ndarray) -> int:
+    return image.shape[0] * image.shape[1] // TokenizerConfig.patch_size**2
+
+
+def count_flops(engine: Engine, images: Images) -> float:
+    return sum(engine.config.flops(count_tokens(image)) for image in images)
+
+
+def compiled_graphs() -> int:
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+if __name__ == "__main__":
+    main()
