@@ -70,8 +70,12 @@ def read_committed(
             if last is not None and hashing.finish() == shard.sha256:
                 yield last
                 return
-    raise ShardError(
+    raise changed_shard(url, "redone or damaged" if entry else "removed")
+
+
+def changed_shard(url: str, how: str) -> ShardError:
+    return ShardError(
         "changed_shard",
-        f"{redact(url)} was {'redone or damaged' if entry else 'removed'} since it was listed. "
+        f"{redact(url)} was {how} since it was listed. "
         "Run `shardtok verify` on that output, then start again",
     )

@@ -13,7 +13,7 @@ from pipeline.output.index import IndexedShard
 from pipeline.output.layout import Output
 from pipeline.shards.read import Sample
 from pipeline.training.batching import Decoded, collate
-from pipeline.training.committed import open_output, read_committed
+from pipeline.training.committed import changed_shard, open_output, read_committed
 from pipeline.training.epochs import EpochDataset, Turn, make_order
 from pipeline.training.fields import decode_field, find_view, grid_names, pick_view, read_npy
 from pipeline.training.ranks import agree
@@ -56,12 +56,11 @@ class TokenDataset(EpochDataset):
         self._output = Output.at(os.fspath(output), storage_options)
         dataset, shards = open_output(self._output, "tokens", "packed")
         self.codebook_size = dataset.codebook_size
-        self._packed = dataset.kind == "packed"
-        if self._packed and view is not None:
+        packed = dataset.kind == "packed"
+        if packed and view is not None:
             raise UsageError(f"{self._output} is packed, and so has one view. Leave view out.")
-        self._view = None
-        if not self._packed:
-            self._view = find_view(dataset.recipe["views"], view, str(self._output))
+        self._view = None if packed else find_view(dataset.recipe["views"], view, str(self._output))
+        self._arrays = PACKED_ARRAYS if packed else ()
         rows = [(shard.url, shard.nsamples, shard.filesize, shard.sha256) for shard in shards]
         rows = agree(self._output.url, rows, order.rank, order.world_size)
         self._shards = [IndexedShard(*row) for row in rows]
@@ -107,8 +106,10 @@ class TokenDataset(EpochDataset):
 
     def _decode(self, shard: str, sample: Sample) -> Decoded:
         fields = pick_view(sample.fields, self._view)
-        grids = {name: read_npy(fields.pop(f"{name}.npy")) for name in grid_names(fields)}
-        values = {name: decode_field(name, data) for name, data in fields.items()}
-        if self._packed:
-            values |= {name: values.pop(f"{name}.npy") for name in PACKED_ARRAYS}
+        try:
+            grids = {name: read_npy(fields.pop(f"{name}.npy")) for name in grid_names(fields)}
+            values = {name: read_npy(fields.pop(f"{name}.npy")) for name in self._arrays}
+        except Exception:  # NumPy's parser raises many types; the checksum comes only later
+            raise changed_shard(self._output.path(shard), "damaged") from None
+        values |= {name: decode_field(name, data) for name, data in fields.items()}
         return Decoded(grids, values | {"__key__": sample.key, "__shard__": shard})

@@ -174,6 +174,13 @@ def test_a_shard_that_was_redone_is_an_error_before_the_epoch_ends(tmp_path, cou
         list(islice(dataset, len(dataset)))
 
 
+def test_a_grid_that_no_longer_parses_names_its_shard(tmp_path):
+    shard = make_output(tmp_path, [3]) / "00000.tar"
+    shard.write_bytes(shard.read_bytes().replace(b"'descr'", b"(((((((", 1))
+    with pytest.raises(ShardError, match=r"00000\.tar was damaged"):
+        next(iter(TokenDataset(tmp_path)))
+
+
 def test_a_shard_that_was_redone_with_the_same_bytes_is_read(tmp_path):
     dataset = TokenDataset(make_output(tmp_path, [3]))
     (tmp_path / "00000.tar").unlink()
