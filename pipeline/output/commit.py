@@ -21,6 +21,10 @@ from pipeline.storage import Entry
 PUT_THREADS = 16
 
 
+class SpoolError(RefusedError):
+    """The worker's own disk is full."""
+
+
 class Spool:
     """Holds a shard's files in one temporary file without a name, so a kill leaves nothing."""
 
@@ -83,7 +87,7 @@ def _explain_full_disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RefusedError(
+        raise SpoolError(
             f"cannot spool a shard in {tempfile.tempdir or 'the temporary folder'}: "
             f"{error.strerror}. Make room there, or set TMPDIR to a larger disk."
         ) from None

@@ -50,10 +50,18 @@ class Storage:
 
     def open(self, file: str | Entry) -> BinaryIO:
         """A stream of one version: the entry's, or the one that is there now."""
-        url, pinned = (normalize(file), None) if isinstance(file, str) else (file.url, file)
+        if isinstance(file, str):
+            return self.open_current(file)[0]
+        return self._open(file.url, file)[0]
+
+    def open_current(self, url: str) -> tuple[BinaryIO, Entry]:
+        return self._open(normalize(url), None)
+
+    def _open(self, url: str, pinned: Entry | None) -> tuple[BinaryIO, Entry]:
         raw = ResumingReader(self._store(url), url, pinned, self._retry("read", url))
         most = FIRST_REQUEST if is_local(url) else LARGEST_REQUEST
-        return cast(BinaryIO, io.BufferedReader(raw, min(most, max(raw.entry.size, 1 << 16))))
+        stream = io.BufferedReader(raw, min(most, max(raw.entry.size, 1 << 16)))
+        return cast(BinaryIO, stream), raw.entry
 
     def read(self, url: str) -> bytes:
         url = normalize(url)

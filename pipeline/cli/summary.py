@@ -1,0 +1,140 @@
+"""A summary in words: totals, what went wrong, and where the time went."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from pipeline.cli.printing import say
+from pipeline.execution.summary import Summary
+
+BUSY_ENOUGH = 0.9
+TELLING_SECONDS = 10.0
+"""In a shorter run, the first and the last batch weigh too much for any advice."""
+FREQUENT_OVERFLOW = 0.01
+
+_NOTES = {
+    "no_caption": "samples had no caption, and were kept without a score",
+    "several_pages": "TIFF files had several pages, and gave their first",
+    "cut_short": "shards were cut short, and gave their whole samples before the cut",
+    "widened": "images overflowed the half type, and were computed again in float32",
+    "splits": "batches were split for lack of memory; a lower --token-budget avoids that",
+}
+_STAGES = ("storage", "decode", "clip", "device", "write")
+
+
+def print_summary(summary: Summary) -> None:
+    for line in summary_lines(summary):
+        say(line)
+
+
+def summary_lines(summary: Summary) -> Iterator[str]:
+    for label, lines in (
+        ("output", [summary.output]),
+        ("shards", _shards(summary)),
+        ("samples", [_listed(summary.samples)]),
+        ("tokens", [f"{summary.tokens:,}"]),
+        ("failed", _failures(summary)),
+        ("skipped", _skips(summary)),
+        ("filtered", [_listed(summary.reasons("filtered"))]),
+        ("time", _time(summary)),
+        ("note", _notes(summary)),
+        ("warning", _warnings(summary)),
+    ):
+        for number, line in enumerate(filter(None, lines)):
+            yield f"{'' if number else label:<10}{line}"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+
+
+def _listed(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+
+def _shards(summary: Summary) -> Iterator[str]:
+    shards = summary.shards
+    line = f"{shards['done']:,} of {shards['total']:,} done"
+    if summary.this_run:
+        line += f" ({shards['processed']:,} by this run)"
+    rest = _listed({name: shards[name] for name in ("failed", "pending") if shards[name]})
+    yield f"{line}, {rest}" if rest else line
+
+
+def _failures(summary: Summary) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for failure in summary.failed:
+        by_reason[failure["reason"]].append(failure)
+    for reason, failures in sorted(by_reason.items(), key=lambda item: -len(item[1])):
+        first = failures[0]
+        yield f"{len(failures):,} {reason}, such as {first['shard']}: {first['detail']}"
+
+
+def _skips(summary: Summary) -> Iterator[str]:
+    for reason, count in summary.reasons("skipped").items():
+        row = summary.skip_examples.get(reason)
+        example = f", such as {row['key']} in {row['shard']}: {row['detail']}" if row else ""
+        yield f"{count:,} {reason}{example}"
+
+
+def _time(summary: Summary) -> Iterator[str]:
+    seconds = summary.run_seconds if summary.this_run else summary.seconds
+    stages = [f"{stage} {duration(seconds[stage])}" for stage in _STAGES if stage in seconds]
+    if not stages:
+        return
+    if summary.this_run:
+        line, images = f"{duration(seconds['wall'])} in all", summary.this_run.get("images")
+        if images and (busy := summary.device_busy):
+            line += f"; at work, {images / seconds['active']:,.1f} images a second for each worker"
+            line += f", with the device {busy:.0%} busy"
+        yield line
+    yield f"summed over threads and workers: {', '.join(stages)}"
+    busy = summary.device_busy
+    if busy and busy < BUSY_ENOUGH and seconds["active"] >= TELLING_SECONDS:
+        yield _advice(summary)
+
+
+def _advice(summary: Summary) -> str:
+    seconds = defaultdict(float, summary.run_seconds)
+    choices = summary.settings.get("decode_threads", {"1": 1})
+    threads = int(max(choices, key=choices.__getitem__))
+    # A worker has two shards in flight, so each of their stages has two threads.
+    loads = {
+        "decoding: give each worker more cores (--cpus-per-worker, --decode-threads), "
+        "or store smaller images": seconds["decode"] / threads,
+        "storage: run in the bucket's region, or use larger shards": seconds["storage"] / 2,
+        "writes: use larger shards, a faster TMPDIR, or a nearer output": seconds["write"] / 2,
+        "OpenVINO: give each worker more cores, or score on the GPU with the "
+        "original model": seconds["clip_beside"],
+    }
+    return f"The device waited for {max(loads, key=loads.__getitem__)}."
+
+
+def _notes(summary: Summary) -> Iterator[str]:
+    for name, words in _NOTES.items():
+        if summary.counts[name]:
+            yield f"{summary.counts[name]:,} {words}."
+    if gone := summary.input_gone:
+        yield (
+            f"The input of {len(gone):,} shards was removed, such as {gone[0]}. "
+            "Their output stays, unless a run has --prune."
+        )
+
+
+def _warnings(summary: Summary) -> Iterator[str]:
+    for name, values in summary.settings.items():
+        if len(values) > 1 and not name.endswith("threads"):
+            mix = ", ".join(f"{value} ({shards:,} shards)" for value, shards in values.items())
+            yield f"Shards differ in {name}: {mix}."
+    if summary.counts["widened"] > FREQUENT_OVERFLOW * summary.counts["images"]:
+        wider = "bf16" if "fp16" in summary.settings.get("precision", {}) else "fp32"
+        yield f"Overflows are frequent, and slow. Pass --precision {wider}."
+    if len(summary.field_sets) > 1:
+        yield (
+            f"Samples differ in their fields ({' | '.join(summary.field_sets[:3])}). "
+            "Hugging Face datasets then fails or drops fields; webdataset and wids do not."
+        )

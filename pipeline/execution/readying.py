@@ -1,0 +1,99 @@
+"""Readies an output for a run, under its lease: all that is redone or left over goes first."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from pipeline.errors import StorageError, UsageError
+from pipeline.execution.identity import dataset_for, shards_of, stored_dataset
+from pipeline.execution.planning import Plan, compare, make_plan
+from pipeline.execution.task import Task
+from pipeline.output.survey import Survey, in_parallel
+from pipeline.output.upkeep import recognise_copy, withdraw
+from pipeline.shards.naming import is_excluded, source_of
+from pipeline.storage import protocol, redact
+
+log = logging.getLogger(__name__)
+
+
+def refuse_early(task: Task) -> None:
+    """Finds a mistaken job before it takes a lease, so that it leaves no trace."""
+    stored = stored_dataset(task)
+    try:
+        shards_of(task, dataset_for(task, stored).input_root)
+    except UsageError:
+        # Only a listing tells whether the output has a finished shard that binds it.
+        make_plan(task)
+
+
+def ready_output(task: Task, guard: Callable[[], None]) -> Plan:
+    plan = make_plan(task)
+    if plan.unsure or plan.survey.copied:
+        plan = _settle_copies(task, plan, guard)
+    survey, ledger = plan.survey, plan.survey.ledger
+    leaving = {shard.name for shard in plan.todo} & (ledger.done.keys() | survey.files.keys())
+    if task.options.prune and ledger.input_gone:
+        log.info("Removing the output of %d shards whose input is gone.", len(ledger.input_gone))
+        leaving |= ledger.input_gone
+    withdraw(survey, leaving | unreceipted(survey), guard)
+    _warn(task, survey)
+    return plan
+
+
+def unreceipted(survey: Survey) -> set[str]:
+    """Shards of ours whose files no receipt vouches for. Other people's files are not among them."""
+    ours = survey.ledger.pending.keys() | survey.receipts.keys()
+    return (survey.files.keys() & ours) - survey.ledger.done.keys()
+
+
+def _settle_copies(task: Task, plan: Plan, guard: Callable[[], None]) -> Plan:
+    survey, ledger = plan.survey, plan.survey.ledger
+    unsure = {shard.name: shard for shard in plan.unsure}
+    names = sorted((unsure.keys() | survey.copied) - ledger.pending.keys())
+    log.info("%d shards have new versions of their old size. Comparing checksums.", len(names))
+
+    def settle(name: str) -> None:
+        same_input = None
+        if shard := unsure.get(name):
+            receipt = survey.receipt(name)
+            with suppress(StorageError):
+                if receipt and receipt.input_sha256 == task.input_storage.sha256(shard.file):
+                    same_input = shard.file
+            if same_input is None:
+                changed.add(name)
+                return
+        recognise_copy(survey, name, same_input, guard)
+
+    changed: set[str] = set()
+    list(in_parallel(settle, names))
+    return compare(task, survey, changed=changed)
+
+
+def _warn(task: Task, survey: Survey) -> None:
+    inputs, root = task.inputs, survey.dataset.input_root
+    if protocol(task.output.url) not in ("file", "s3"):
+        log.warning("The guarantees are tested on disks and S3, and not on %s.", task.output)
+    if inputs.unfinished:
+        log.warning(
+            "Left for the next run, as img2dataset is still writing them (no _stats.json): %s.",
+            _some([redact(url) for url in inputs.unfinished]),
+        )
+    if task.options.exclude:
+        urls = [*(file.url for file in inputs.files), *inputs.missing, *inputs.unfinished]
+        sources = [source_of(url, root) or "" for url in urls]
+        for pattern in task.options.exclude:
+            if not any(is_excluded(source, [pattern]) for source in sources):
+                log.warning("--exclude %s matches no shard's name below %s.", pattern, root)
+    if foreign := survey.files.keys() - survey.ledger.done.keys():
+        log.warning(
+            "%s holds files that shardtok did not write. They stay, outside the indexes: %s.",
+            task.output,
+            _some(foreign),
+        )
+
+
+def _some(names: Collection[str]) -> str:
+    first = ", ".join(sorted(names)[:3])
+    return first + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

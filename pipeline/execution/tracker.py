@@ -1,0 +1,242 @@
+"""Counts attempts and gathers progress. On Ray it is an actor, and outlives the workers.
+
+Ray sends a dead worker's shards again, without end. So a shard that is asked for while an attempt
+at it is open has lost its worker. Nothing tells which of the worker's two shards was to blame, so
+that attempt is not counted. The next is careful: it runs alone, and its death does count, unless
+the whole node went.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from pipeline.errors import ShardtokError
+from pipeline.output.ledger import Tally
+from pipeline.shards.naming import Shard
+
+ALIKE_AT_START = 8
+ALIKE_LATER = 100
+"""So many failures in a row for one reason stop the run: at first, and after a success."""
+FAILED_STARTS = 3
+SILENT_SECONDS = 10.0
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Fault:
+    reason: str
+    detail: str
+    final: bool = False
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """A worker's report of itself."""
+
+    totals: Mapping[str, float]
+    """Since it started: counts, and seconds by stage under `seconds:STAGE`."""
+    bytes_read: int
+    """Of the shards that it has in flight."""
+    logs: Sequence[tuple[int, str]] = ()
+
+
+@dataclass(frozen=True)
+class News:
+    """For the driver. `outcomes` and `logs` are those since it last asked."""
+
+    outcomes: Sequence[tuple[str, Tally | Fault]] = ()
+    logs: Sequence[tuple[int, str]] = ()
+    totals: Mapping[str, float] = field(default_factory=dict)
+    bytes_read: int = 0
+    workers: int = 0
+    starts: int = 0
+    stop: ShardtokError | None = None
+
+
+@dataclass
+class _History:
+    open: tuple[str, str] | None = None
+    """The worker and the node of the attempt in flight."""
+    careful: bool = False
+    errors: int = 0
+    deaths: list[str] = field(default_factory=list)
+    """The nodes on which a careful attempt died."""
+
+
+def _locked(method: F) -> F:
+    @wraps(method)
+    def call(self: Tracker, *arguments: Any) -> Any:
+        with self.lock:
+            return method(self, *arguments)
+
+    return cast(F, call)
+
+
+class Tracker:
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        failed_before: Collection[str],
+        retries: int,
+        live_nodes: Callable[[], Collection[str]] = tuple,
+    ) -> None:
+        self.lock = threading.Lock()
+        self._shards, self._failed_before = shards, failed_before
+        self._retries, self._live_nodes = retries, live_nodes
+        self._histories: defaultdict[int, _History] = defaultdict(_History)
+        self._settled: set[int] = set()
+        self._outcomes: list[tuple[str, Tally | Fault]] = []
+        self._logs: list[tuple[int, str]] = []
+        self._totals: dict[str, float] = defaultdict(float)
+        self._pulses: dict[str, tuple[float, Pulse]] = {}
+        self._last_words: dict[str, Fault] = {}
+        self._starting: dict[str, str] = {}
+        self._starts = self._failed_starts = 0
+        self._alike: Counter[str] = Counter()
+        self._any_done = False
+        self._stop: ShardtokError | None = None
+
+    @_locked
+    def starting(self, actor: str, node: str) -> None:
+        self._starts += 1
+        if self._starting.get(actor) == node:
+            self._start_failed("its process ended while it loaded, perhaps for lack of memory")
+        self._starting[actor] = node
+
+    @_locked
+    def started(self, actor: str, failure: str | None) -> None:
+        self._starting.pop(actor, None)
+        if failure:
+            self._start_failed(failure)
+        else:
+            self._failed_starts = 0
+
+    @_locked
+    def assign(self, index: int) -> tuple[Shard, bool] | None:
+        """The shard and whether to be careful with it, or None if nothing is left to do."""
+        if self._stop or index in self._settled:
+            return None
+        history = self._histories[index]
+        if history.open:
+            self._bury(index, history, *history.open)
+        return None if index in self._settled else (self._shards[index], history.careful)
+
+    @_locked
+    def begin(self, index: int, worker: str, node: str) -> bool:
+        if self._stop or index in self._settled:
+            return False
+        self._histories[index].open = worker, node
+        return True
+
+    @_locked
+    def may_commit(self, index: int, worker: str) -> bool:
+        return not self._stop and self._holds(index, worker)
+
+    @_locked
+    def finish(self, index: int, worker: str, outcome: Tally | Fault) -> None:
+        if not self._holds(index, worker):
+            return
+        history = self._histories[index]
+        history.open = None
+        if isinstance(outcome, Tally) or outcome.final:
+            self._settle(index, outcome)
+        else:
+            history.errors += 1
+            history.careful |= outcome.reason == "out_of_memory"
+            self._retry_or_fail(index, history, outcome)
+
+    @_locked
+    def dying(self, worker: str, fault: Fault) -> None:
+        self._last_words[worker] = fault
+
+    @_locked
+    def report(self, worker: str, pulse: Pulse) -> bool:
+        """Whether the worker is to go on."""
+        before = self._pulses[worker][1].totals if worker in self._pulses else {}
+        for name, amount in pulse.totals.items():
+            self._totals[name] += amount - before.get(name, 0)
+        self._pulses[worker] = time.monotonic(), pulse
+        self._logs += pulse.logs
+        return not self._stop
+
+    @_locked
+    def stop(self, error: ShardtokError) -> None:
+        self._stop = self._stop or error
+
+    @_locked
+    def news(self) -> News:
+        outcomes, logs, self._outcomes, self._logs = self._outcomes, self._logs, [], []
+        live = self._live_pulses()
+        read = sum(pulse.bytes_read for pulse in live)
+        return News(outcomes, logs, dict(self._totals), read, len(live), self._starts, self._stop)
+
+    def _holds(self, index: int, worker: str) -> bool:
+        history = self._histories.get(index)
+        return bool(history and history.open and history.open[0] == worker)
+
+    def _live_pulses(self) -> list[Pulse]:
+        now = time.monotonic()
+        return [pulse for at, pulse in self._pulses.values() if now - at < SILENT_SECONDS]
+
+    def _start_failed(self, cause: str) -> None:
+        self._failed_starts += 1
+        self._logs.append((logging.WARNING, f"A worker could not start: {cause}."))
+        if self._failed_starts >= FAILED_STARTS and not self._live_pulses():
+            self._stop = self._stop or ShardtokError(f"no worker can start: {cause}.")
+
+    def _bury(self, index: int, history: _History, worker: str, node: str) -> None:
+        history.open = None
+        if worker in self._pulses:
+            self._pulses[worker] = -SILENT_SECONDS, self._pulses[worker][1]
+        live = self._live_nodes()
+        if node not in live:
+            self._note_retry(index, "its node was lost")
+            return
+        died = Fault("crashed_worker", "the worker's process ended, by a crash or a kill")
+        if history.careful:
+            history.deaths.append(node)
+        history.careful = True
+        # A spot node's processes may end before the node is known to be gone.
+        history.deaths = [each for each in history.deaths if each in live]
+        self._retry_or_fail(index, history, self._last_words.get(worker, died))
+
+    def _retry_or_fail(self, index: int, history: _History, fault: Fault) -> None:
+        if history.errors + len(history.deaths) > self._retries:
+            self._settle(index, fault)
+        else:
+            self._note_retry(index, fault.detail)
+
+    def _note_retry(self, index: int, cause: str) -> None:
+        self._totals["retries"] += 1
+        self._logs.append(
+            (logging.WARNING, f"Trying {self._shards[index].name} again: {cause.rstrip('.')}.")
+        )
+
+    def _settle(self, index: int, outcome: Tally | Fault) -> None:
+        name = self._shards[index].name
+        self._settled.add(index)
+        del self._histories[index]
+        self._outcomes.append((name, outcome))
+        if isinstance(outcome, Tally):
+            self._any_done = True
+            self._alike.clear()
+        elif name not in self._failed_before:
+            self._alike[outcome.reason] += 1
+            self._stop_if_all_fail(outcome, self._alike[outcome.reason])
+
+    def _stop_if_all_fail(self, fault: Fault, count: int) -> None:
+        # Bad shards fail sooner than good ones finish, so a large pool needs more evidence.
+        enough = max(ALIKE_LATER if self._any_done else ALIKE_AT_START, 2 * len(self._histories))
+        if count >= enough and len(self._settled) < len(self._shards):
+            self._stop = self._stop or ShardtokError(
+                f"{count} shards in a row failed with {fault.reason}: {fault.detail.rstrip('.')}. "
+                "A rerun tries the others first."
+            )
