@@ -12,13 +12,26 @@ from pipeline.errors import StorageError, UsageError
 from pipeline.storage import Storage, redact
 
 
+_TAG = "tag:yaml.org,2002:"
+_GUESSED = {_TAG + name for name in ("bool", "int", "float", "timestamp")}
+_PLAIN_VALUE = re.compile(r"true|false|yes|no|on|off|-?(0|[1-9]\d*)(\.\d+)?", re.IGNORECASE)
+
+
 class _Loader(yaml.SafeLoader):
     """YAML 1.1 reads `workers: 1:8` as 68 and `00010` as 8, and lets a repeated key win."""
 
-    def construct_number(self, node: yaml.ScalarNode) -> Any:
-        if re.fullmatch(r"[-+]?(0|[1-9][\d_]*)", node.value):
-            return int(node.value.replace("_", ""))
-        return float(node.value) if re.fullmatch(r"[-+]?\d*\.\d+", node.value) else node.value
+    def construct_document(self, node: yaml.Node) -> Any:
+        # As with flags, each option converts its own text. Only fsspec needs YAML's types.
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+            if key.value != "storage_options":
+                for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    item.tag = _TAG + "str" if item.tag in _GUESSED else item.tag
+        return super().construct_document(node)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag in _GUESSED and not _PLAIN_VALUE.fullmatch(str(node.value)):
+            node.tag = _TAG + "str"
+        return super().construct_object(node, deep)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -29,10 +42,6 @@ class _Loader(yaml.SafeLoader):
                 )
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
-
-
-for _tag in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_number)
 
 
 def is_job_file(url: str) -> bool:
@@ -46,11 +55,12 @@ def read_job_file(url: str) -> dict[str, Any]:
     except StorageError as error:
         raise UsageError(f"bad job file: {error}") from None
     except yaml.MarkedYAMLError as error:
-        # YAML's own message quotes the line, which may hold a secret.
+        # YAML's own message quotes the line, a tag or an alias, which may be a secret.
+        problem = re.sub(r"(?<=tag|ias) ['\"].*", "", error.problem or "")
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(
-            f"{name}{line}: {error.problem}. Indent with spaces, and put values that hold "
-            "{, * or ': ' in quotes."
+            f"{name}{line}: {problem}. Indent with spaces, and put values that hold "
+            "{, *, ! or ': ' in quotes."
         ) from None
     except yaml.YAMLError:
         raise UsageError(f"{name} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None

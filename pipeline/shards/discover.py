@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from braceexpand import UnbalancedBracesError, braceexpand
@@ -56,13 +56,25 @@ def common_folder(folders: Iterable[str]) -> str:
 
 
 def _merge(found: Sequence[Inputs]) -> Inputs:
-    files = {redact(file.url): file for inputs in found for file in inputs.files}
+    files = {file.url: file for inputs in found for file in inputs.files}
     return Inputs(
-        files=[files[url] for url in sorted(files)],
+        files=[files[url] for url in _distinct(files)],
         root=common_folder(inputs.root for inputs in found),
         missing=sorted({url for inputs in found for url in inputs.missing}),
         unfinished=sorted({url for inputs in found for url in inputs.unfinished}),
     )
+
+
+def _distinct(urls: Iterable[str]) -> list[str]:
+    """In order. A shard is named without its URL's query, which may be a signature."""
+    by_path: dict[str, str] = {}
+    for url in urls:
+        if by_path.setdefault(redact(url), url) != url:
+            raise UsageError(
+                f"two inputs are both {redact(url)} but for their query or password, so they would "
+                "share a name in the output. Give each shard one URL, with a path of its own."
+            )
+    return [by_path[path] for path in sorted(by_path)]
 
 
 def _is_web(url: str) -> bool:
@@ -91,22 +103,27 @@ def _find(url: str, storage: Storage) -> Inputs:
             return _look_up([url], storage)
         if (listing := storage.list(url)) or not is_pattern:
             return _select(listing, _shards_among(listing), plain)
-    urls = _expand(url)
-    patterns = [
-        each
-        for each in urls
-        if _first_wildcard(each) is not None or not SHARD_SUFFIX.search(redact(each))
-    ]
-    found = [_look_up(sorted(set(urls) - set(patterns)), storage)] if patterns != urls else []
-    found += [_glob(each, storage) if each == url else _find(each, storage) for each in patterns]
-    merged = _merge(found)
-    root = common_folder([merged.root, _fixed_folder(url)]) if len(urls) > 1 else merged.root
-    return Inputs(merged.files, root, merged.missing, merged.unfinished)
+    urls = [normalize(each) for each in _expand(url)]
+    if urls == [url]:
+        return _glob(url, storage)
+    found = _find_each(urls, storage)
+    return replace(found, root=common_folder([found.root, _fixed_folder(url)]))
+
+
+def _find_each(urls: Sequence[str], storage: Storage) -> Inputs:
+    """What a range names: mostly shards, which are looked up a folder at a time."""
+    shards = {u for u in urls if _first_wildcard(u) is None and SHARD_SUFFIX.search(redact(u))}
+    found = [_look_up(sorted(shards), storage)] if shards else []
+    for url in sorted(set(urls) - shards):
+        inputs = _find(url, storage)
+        is_absent = not (inputs.files or inputs.unfinished or inputs.missing)
+        found.append(replace(inputs, missing=[url]) if is_absent else inputs)
+    return _merge(found)
 
 
 def _expand(url: str) -> list[str]:
     try:
-        return [normalize(each) for each in braceexpand(url, escape=False)]
+        return list(braceexpand(url, escape=False))
     except UnbalancedBracesError:
         raise UsageError(f"--input {redact(url)} has a brace without its partner.") from None
 
@@ -117,18 +134,21 @@ def _read_list(url: str, storage: Storage) -> list[str]:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
         raise UsageError(f"{redact(url)} is not a list of URLs in UTF-8 or UTF-16.") from None
+    folder = parent(url.partition("?")[0] if _is_web(url) else url)
     urls = []
     for line in map(str.strip, text.splitlines()):
         if line and not line.startswith("#"):
             relative = "://" not in line and not line.lower().startswith(("/", "~", "pipe:"))
-            urls += _expand(normalize(join(parent(url), line) if relative else line))
+            for each in _expand(line):
+                urls.append(normalize(join(folder, each) if relative else each))
     return urls
 
 
 def _glob(pattern: str, storage: Storage) -> Inputs:
     folder = _fixed_folder(pattern)
     parts = pattern[len(join(folder)) :].split("/")
-    listing = storage.list(folder, deep=len(parts) > 1 or parts == ["**"])
+    # `*.tar` needs only this folder, but `week*` may match folders.
+    listing = storage.list(folder, deep=len(parts) > 1 or not SHARD_SUFFIX.search(pattern))
     chosen = [path for path in _shards_among(listing) if _matches(path.split("/"), parts)]
     return _select(listing, chosen, redact(folder))
 
@@ -174,7 +194,7 @@ def _select(listing: Mapping[str, Entry], chosen: Sequence[str], root: str) -> I
 
 def _look_up(urls: Sequence[str], storage: Storage) -> Inputs:
     folders = defaultdict(list)
-    for url in urls:
+    for url in _distinct(urls):
         folders[parent(redact(url) if _is_web(url) else url)].append(url)
     return _merge([_look_in(folder, named, storage) for folder, named in folders.items()])
 

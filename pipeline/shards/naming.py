@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -65,6 +66,13 @@ def name_shards(files: Iterable[Entry], root: str, exclude: Sequence[str] = ()) 
         other = shards.setdefault(name, Shard(name, source, file))
         if other.source != source:
             raise name_clash(other.source, source)
+    for shard in shards.values():
+        for end in re.finditer(r"\.tar(?=/)", shard.name):
+            if folder := shards.get(shard.name[: end.end()]):
+                raise UsageError(
+                    f"the input {folder.source} would be written as {folder.name}, which is the "
+                    f"folder of {shard.source}. Rename one, or leave one out with --exclude."
+                )
     return list(shards.values())
 
 

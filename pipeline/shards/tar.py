@@ -163,6 +163,8 @@ def _check_is_tar(header: bytes) -> None:
     # The oldest tars have no magic, and a cut may come before it: look for mode, owner and group.
     if re.match(rb"[ 0-7]{6}[ 0-7\0]{2}", header[100:108]) and b"\0" in header[:157]:
         return
+    if header.startswith(b"PK\3\4"):
+        raise ShardError("not_a_tar", "the file is a zip; make shards of it with shardtok ingest")
     is_page = header.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<")
     raise ShardError(
         "not_a_tar",

@@ -47,6 +47,7 @@ def attempt(data, **options):
         (gzip.compress(b"", mtime=0), "empty_shard"),
         (bytes(10240), "empty_shard"),
         (tar_bytes({"README": b"no samples"}), "empty_shard"),
+        (b"PK\3\4" + bytes(600), "not_a_tar"),
         (b"<!DOCTYPE html><title>503</title>", "not_a_tar"),
         (b"<?xml version='1.0'?><Error>" + b" " * 9000, "not_a_tar"),
         (b"version https://git-lfs.github.com/spec/v1\n", "not_a_tar"),
