@@ -171,4 +171,5 @@ def _seeded(
 
 
 def _several(value: Path | Sequence[Path]) -> tuple[str, ...]:
-    return tuple(map(os.fspath, [value] if isinstance(value, str | os.PathLike) else value))
+    paths = [value] if isinstance(value, str | os.PathLike) else value
+    return tuple(os.fspath(path) for path in paths)

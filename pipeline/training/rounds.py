@@ -51,7 +51,7 @@ class Mark(NamedTuple):
 
     before: int = 0  # pairs before it in the round
     place: int = 0  # of its shard in the seat
-    index: int = 0  # pairs before it in that shard
+    pair: int = 0  # pairs before it in that shard
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Rounds:
         before = count(start.before)
         for place in range(start.place, len(seat.shards)):
             pairs = enumerate(self._read_shard(seat.shards[place], seat))
-            for index, pair in islice(pairs, start.index if place == start.place else 0, None):
+            for index, pair in islice(pairs, start.pair if place == start.place else 0, None):
                 yield Mark(next(before), place, index), pair
 
     def _read_shard(self, shard: InputShard, seat: Seat) -> Iterator[RawPair]:

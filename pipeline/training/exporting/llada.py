@@ -8,6 +8,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +18,13 @@ MAX_STEM_BYTES = 180  # a name has 255, and a temporary file beside it needs som
 UNSAFE = re.compile(r'^\.|[%~/\\:*?"<>|#\[\]\x00-\x1f\x7f\ud800-\udfff]')
 
 
-def pt_files(shard: str, key: str, fields: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
-    """Yields (stem, content): `KEY` for `tokens`, and `KEY.left` for `left.tokens`."""
+class PtFile(NamedTuple):
+    stem: str  # `KEY` for `tokens`, and `KEY.left` for `left.tokens`
+    data: bytes
+    tokens: int
+
+
+def pt_files(shard: str, key: str, fields: Mapping[str, bytes]) -> Iterator[PtFile]:
     import torch
 
     for grid in grid_names(fields):
@@ -27,7 +33,7 @@ def pt_files(shard: str, key: str, fields: Mapping[str, bytes]) -> Iterator[tupl
         flat = torch.from_numpy(ids.ravel().astype(np.int64))
         file = io.BytesIO()
         torch.save({"semantic_token_ids": flat, "metadata": metadata}, file)
-        yield f"{key}.{grid}".removesuffix(f".{GRID}"), file.getvalue()
+        yield PtFile(f"{key}.{grid}".removesuffix(f".{GRID}"), file.getvalue(), ids.size)
 
 
 def file_name(stem: str, taken: set[str]) -> str:
