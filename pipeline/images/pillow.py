@@ -77,6 +77,9 @@ def _package(lenient: bool) -> str:
     image_file.LOAD_TRUNCATED_IMAGES = lenient
     # A decoder takes the GIL back after each block.
     image_file.MAXBLOCK = 1 << 20
+    # In blocks of 16 MB, a huge image stays in its thread's malloc arena after it is freed. In one
+    # piece it goes back to the system. This setting alone is the whole process's.
+    Image.core.set_block_size(max(Image.core.get_block_size(), 1 << 30))
     _import(name, "TiffImagePlugin")  # parses EXIF for every format
     return name
 

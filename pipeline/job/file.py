@@ -11,7 +11,6 @@ import yaml
 from pipeline.errors import StorageError, UsageError
 from pipeline.storage import Storage, redact
 
-
 _TAG = "tag:yaml.org,2002:"
 _GUESSED = {_TAG + name for name in ("bool", "int", "float", "timestamp")}
 _PLAIN_VALUE = re.compile(r"true|false|yes|no|on|off|-?(0|[1-9]\d*)(\.\d+)?", re.IGNORECASE)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from pipeline.errors import RefusedError, StorageError, UsageError
 from pipeline.storage import Entry, Storage, join, normalize, parent, protocol, redact
@@ -50,7 +50,8 @@ def find_inputs(specs: Sequence[str], storage: Storage) -> Inputs:
 
 def common_folder(folders: Iterable[str]) -> str:
     """Empty if the folders lie in different stores."""
-    shared = os.path.commonprefix([join(redact(folder)) for folder in set(folders)])
+    # By characters, because `commonpath` would spoil the slashes of a URL.
+    shared = os.path.commonprefix([join(redact(each)) for each in set(folders)])  # noqa: RUF071
     shared = shared[: shared.rfind("/") + 1]
     return shared if shared == "/" or shared.endswith("://") else shared.rstrip("/")
 
@@ -124,7 +125,7 @@ def _find_each(urls: Sequence[str], storage: Storage) -> Inputs:
 def _expand(url: str) -> list[str]:
     try:
         return list(braceexpand(url, escape=False))
-    except UnbalancedBracesError:
+    except ValueError:
         raise UsageError(f"--input {redact(url)} has a brace without its partner.") from None
 
 
