@@ -1,0 +1,1 @@
+"""`shardtok report`: one page that shows an output, and needs no network."""

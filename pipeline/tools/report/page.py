@@ -1,0 +1,120 @@
+"""Gathers a report's figures, and fills the page with them."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from pipeline import __version__
+from pipeline.execution.summary import Summary, summarize
+from pipeline.output.layout import Output
+from pipeline.output.survey import take_survey
+from pipeline.storage import Storage
+from pipeline.tools import wording
+from pipeline.tools.report import charts
+from pipeline.tools.report.codebook import usage_of
+from pipeline.tools.report.gallery import CARDS, make_gallery
+from pipeline.tools.report.sampling import read_beginnings, read_histograms
+from pipeline.tools.report.scores import scores_of
+from pipeline.tools.report.throughput import throughput
+
+MOST_REASONS = 12
+MOST_SHAPES = 7
+
+
+@dataclass(frozen=True)
+class Report:
+    html: bytes
+    warnings: list[str]
+    figures: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Reason:
+    fate: str
+    reason: str
+    count: int
+    example: str
+
+
+def make_report(output: Output, inputs: Storage) -> Report:
+    survey = take_survey(output, output.dataset())
+    dataset, tallies = survey.dataset, survey.ledger.done.values()
+    summary = summarize(survey)
+    histograms, receipts = read_histograms(survey)
+    beginnings = read_beginnings(survey, CARDS) if dataset.kind == "tokens" else []
+    usage = usage_of(np.sum([each.counts for each in beginnings], axis=0))
+    cards, no_images = make_gallery(survey, beginnings, inputs) if beginnings else ([], None)
+
+    warnings = []
+    if usage and usage.is_collapsed:
+        warnings.append(
+            f"The codebook looks collapsed: the perplexity is {usage.perplexity:,.1f}, with "
+            f"{usage.codes:,} codes. Look for blank images in the gallery, and check the ids with "
+            "shardtok verify --recompute 100."
+        )
+    if damaged := [beginning.shard for beginning in beginnings if beginning.is_damaged]:
+        warnings.append(f"Damaged: {wording.some(damaged)}. Run shardtok verify.")
+
+    html = _template().render(
+        output=str(output),
+        dataset=dataset,
+        version=__version__,
+        now=time.time(),
+        warnings=warnings,
+        settings=summary.settings,
+        shards=summary.shards,
+        size=sum(tally.output_size for tally in tallies),
+        counts=summary.counts,
+        seconds=Counter(summary.seconds),
+        throughput=throughput(tallies),
+        reasons=_reasons(summary),
+        receipts=receipts,
+        shapes=histograms["grids"],
+        most_shapes=MOST_SHAPES,
+        scores=scores_of(histograms["clip_scores"], dataset.recipe.get("min_clip_score")),
+        usage=usage,
+        beginnings=beginnings,
+        cards=cards,
+        no_images=no_images,
+    )
+    figures = usage and {key: getattr(usage, key) for key in ("tokens", "used", "perplexity")}
+    # A key from a tar need not be valid Unicode.
+    return Report(html.encode(errors="replace"), warnings, {"codebook": figures})
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        compact=charts.compact,
+        percent=charts.percent,
+        number="{:,.0f}".format,
+        counted=wording.counted,
+        duration=wording.duration,
+        rounded=wording.rounded,
+        size=wording.size,
+        date=lambda moment: time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(moment)),
+    )
+    return environment.get_template("page.html.jinja")
+
+
+def _reasons(summary: Summary) -> list[Reason]:
+    examples = {f["reason"]: f"{f['shard']}: {f['detail']}" for f in reversed(summary.failed)}
+    failures = Counter(failure["reason"] for failure in summary.failed).most_common(MOST_REASONS)
+    reasons = [Reason("failed", reason, count, examples[reason]) for reason, count in failures]
+    for reason, count in summary.reasons("skipped").items():
+        row = summary.skip_examples.get(reason)
+        example = f"{row['shard']}, sample {row['key']}: {row['detail']}" if row else ""
+        reasons.append(Reason("skipped", reason, count, example))
+    return reasons + [Reason("filtered", *item, "") for item in summary.reasons("filtered").items()]

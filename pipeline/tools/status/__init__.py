@@ -1,0 +1,1 @@
+"""`shardtok status`: what an output holds, and who is writing it. Nothing here writes."""

@@ -1,0 +1,56 @@
+"""Which finished shards have lost their input."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from pipeline.errors import ShardtokError, StorageError
+from pipeline.output.survey import Survey
+from pipeline.storage import Storage, is_local, join, parent, protocol
+
+LISTING_SECONDS = 4.0
+
+
+@dataclass(frozen=True)
+class GoneInputs:
+    shards: list[str]
+    unlisted: str | None = None
+    """Why the inputs could not be listed just now. `shards` is then what the last run saw."""
+
+
+def find_gone_inputs(survey: Survey, storage: Storage) -> GoneInputs:
+    """Never fails or waits long, since an operator's machine often cannot reach the inputs."""
+    known = sorted(survey.ledger.input_gone & survey.ledger.done.keys())
+    answers = [GoneInputs(known, f"no answer within {LISTING_SECONDS:g} s")]
+
+    def look() -> None:
+        try:
+            answers.append(GoneInputs(_absent(survey, replace(storage, patience=0))))
+        except ShardtokError as error:
+            answers.append(GoneInputs(known, str(error).rstrip(".")))
+
+    # A daemon, because a hung mount must not keep the command from ending.
+    thread = threading.Thread(target=look, name="list inputs", daemon=True)
+    thread.start()
+    thread.join(LISTING_SECONDS)
+    return answers[-1]
+
+
+def _absent(survey: Survey, storage: Storage) -> list[str]:
+    root = survey.dataset.input_root
+    if protocol(root) in ("http", "https"):
+        raise StorageError("a web server need not list its files")
+    if is_local(root) and not os.path.isdir(root):
+        raise StorageError(f"this machine has no folder {root}")
+    # Folder by folder, as the root may also hold millions of files that are not shards.
+    folders: dict[str, dict[str, str]] = defaultdict(dict)
+    for shard, tally in survey.ledger.done.items():
+        folders[parent(join(root, tally.source))][os.path.basename(tally.source)] = shard
+    absent = []
+    for folder, shards in folders.items():
+        present = storage.list(folder, deep=False)
+        absent += [shard for name, shard in shards.items() if name not in present]
+    return sorted(absent)

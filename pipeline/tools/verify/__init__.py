@@ -1,0 +1,1 @@
+"""`shardtok verify`: compares an output with its receipts, and marks what must be redone."""
