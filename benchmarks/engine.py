@@ -12,7 +12,7 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
@@ -27,11 +27,12 @@ import torch
 
 from benchmarks.baseline import Baseline
 from benchmarks.rates import attention_rates, product_contenders
-from benchmarks.timing import Spread, print_table, rates_side_by_side
+from benchmarks.timing import print_table, rates_side_by_side
 from pipeline.errors import UsageError
 from pipeline.images.views import parse_views
 from pipeline.model.config import TokenizerConfig
 from pipeline.model.engine import Engine
+from pipeline.model.failures import cause_of
 from pipeline.model.generate import generate_checkpoint
 from pipeline.model.hardware import PRECISIONS, choose_device, is_native
 from pipeline.model.patches import batches_within
@@ -56,11 +57,12 @@ def main() -> None:
         device = choose_device(options.device)
     except UsageError as error:
         parser.error(str(error))
-    depth = options.depth or (40 if device.type == "cuda" else 4)
+    options.depth = options.depth or (40 if device.type == "cuda" else 4)
+    shape = vars(TokenizerConfig(depth=options.depth))
     with tempfile.TemporaryDirectory() as folder:
         # In another process, so that it does not count towards this one's peak memory.
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            pool.submit(generate_checkpoint, folder, **vars(TokenizerConfig(depth=depth))).result()
+            pool.submit(generate_checkpoint, folder, **shape).result()
         measure(Path(folder), device, options)
 
 
@@ -77,18 +79,13 @@ def measure(model: Path, device: torch.device, options: argparse.Namespace) -> N
     workloads = {view: make_images(view, engine) for view in options.views}
     for images in workloads.values():
         run_engine(engine, images)
-    print(
-        f"torch {torch.__version__}, {torch.get_num_threads()} threads, depth {engine.config.depth}"
-    )
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {options.depth} blocks")
     print(", ".join(f"{key} {value}" for key, value in engine.details.items()))
     print(f"start-up {start_up:.1f} s, peak memory {peak_bytes(device) / 1e9:.2f} GB")
     print(f"median (lowest–highest) of {options.rounds} rounds")
-    baselines = load_baselines(model, device)
-    rows = [compare(engine, baselines, *each, options.rounds) for each in workloads.items()]
-    headings = ["view", "images/s", "TFLOP/s", "matrix TFLOP/s", "share of matrix rate"]
-    if baselines:
-        headings += ["× one at a time", "× best baseline", "best baseline"]
-    print_table(headings, rows)
+    baselines = load_baselines(model, engine)
+    columns = [compare(engine, baselines, images, options.rounds) for images in workloads.values()]
+    print_table(["", *workloads], [[row, *(each[row] for each in columns)] for row in columns[0]])
     print(f"\nrecompilations after start-up: {compiled_graphs() - graphs}")
     if device.type == "cuda":
         kernels = attention_rates(engine, options.rounds)
@@ -112,26 +109,33 @@ def make_images(spec: str, engine: Engine) -> Images:
 
 
 def compare(
-    engine: Engine, baselines: dict[str, Baseline], view: str, images: Images, rounds: int
-) -> list[str]:
+    engine: Engine, baselines: dict[str, Baseline], images: Images, rounds: int
+) -> dict[str, str]:
     products = product_contenders(engine)
+    for product in products.values():
+        product()
     rivals = baseline_contenders(engine, baselines, images)
-    for contender in (products | rivals).values():
-        contender()
     contenders = products | {"ours": partial(run_engine, engine, images)} | rivals
     rates = rates_side_by_side(contenders, rounds, warm_up=False)
 
-    def best(names: Sequence[str]) -> str:
-        return max(names, key=lambda name: rates[name].median)
+    def best(names: Iterable[str], word: str = "") -> str:
+        return max((name for name in names if word in name), key=lambda name: rates[name].median)
 
-    ours, matrix = rates["ours"], rates[best([*products])]
-    per_second: Spread = ours * (len(images) / count_flops(engine, images))
-    row = [view, f"{per_second:.3g}", f"{ours * 1e-12:.3g}", f"{matrix * 1e-12:.3g}"]
-    row.append(f"{ours / matrix:.0%}")
+    ours, matrix = rates["ours"], rates[best(products)]
+    figures = {
+        "images/s": f"{ours * (len(images) / count_flops(engine, images)):.3g}",
+        "TFLOP/s": f"{ours * 1e-12:.3g}",
+        "best matrix TFLOP/s": f"{matrix * 1e-12:.3g}",
+        "share of the best matrix rate": f"{ours / matrix:.0%}",
+        "share of torch.mm's rate": f"{ours / rates[best(products, 'torch.mm')]:.0%}",
+    }
     if rivals:
-        single, fastest = next(iter(rivals)), best([*rivals])
-        row += [f"{ours / rates[single]:.2f}", f"{ours / rates[fastest]:.2f}", fastest]
-    return row
+        figures["× baseline, one image at a time"] = f"{ours / rates[next(iter(rivals))]:.2f}"
+    for precision in dict.fromkeys(name.partition(",")[0] for name in rivals):
+        fastest = best(rivals, precision)
+        figures[f"× best {precision} baseline"] = f"{ours / rates[fastest]:.2f}"
+        figures[f"best {precision} baseline"] = fastest.partition(", ")[2]
+    return figures
 
 
 def run_engine(engine: Engine, images: Images) -> float:
@@ -144,40 +148,48 @@ def run_engine(engine: Engine, images: Images) -> float:
     return count_flops(engine, images)
 
 
-def load_baselines(model: Path, device: torch.device) -> dict[str, Baseline]:
-    """In each type that the device has. The first is as the authors' scripts would run here."""
+def load_baselines(model: Path, engine: Engine) -> dict[str, Baseline]:
+    """In each type that could be the fastest here. On a GPU the authors' bf16 comes first."""
     if not find_spec("transformers"):
         print("no baseline: transformers is not installed")
         return {}
-    on_gpu = device.type == "cuda"
-    types = ["bf16", "fp16"] if on_gpu else ["fp32", "bf16", "fp16"]
+    device, on_gpu = engine.device, engine.device.type == "cuda"
+    halves = [name for name in ("bf16", "fp16") if is_native(name, device)]
+    types = halves if on_gpu else dict.fromkeys([engine.precision, *halves])
     kernels = ["sdpa"] + ["flash_attention_2"] * bool(on_gpu and find_spec("flash_attn"))
     baselines = {}
-    for name, kernel in ((n, k) for n in types if is_native(n, device) for k in kernels):
+    for name, kernel in ((name, kernel) for name in types for kernel in kernels):
         try:
             baselines[f"{name}, {kernel}"] = Baseline(model, str(device), PRECISIONS[name], kernel)
-        except ImportError as error:
-            print(f"no baseline with {name} and {kernel}: {error}")
+        except (ImportError, ValueError, torch.OutOfMemoryError) as error:
+            print(f"no baseline with {name} and {kernel}: {cause_of(error)}")
     return baselines
 
 
 def baseline_contenders(
     engine: Engine, baselines: dict[str, Baseline], images: Images
 ) -> dict[str, Callable[[], float]]:
-    """One image at a time first. All are credited with our count of operations for an image."""
+    """Warmed up, one image at a time first. All are credited with our count of operations."""
 
-    def run(baseline: Baseline, size: int) -> float:
-        some = images[: max(32, 2 * size)]
+    def run(baseline: Baseline, some: Images, size: int) -> float:
         for first in range(0, len(some), size):
             baseline.encode(some[first : first + size])
         return count_flops(engine, some)
 
-    sizes = (1, 8, 32, 64) if engine.device.type == "cuda" else (1, len(images))
-    return {
-        f"{name}, batch {size}": partial(run, baseline, size)
-        for name, baseline in baselines.items()
-        for size in sizes
-    }
+    on_gpu = engine.device.type == "cuda"
+    # A GPU's images make eight of our batches, so these are a quarter of one, one, and two.
+    sizes = [max(2, len(images) // part) for part in ((32, 8, 4) if on_gpu else (1,))]
+    contenders: dict[str, Callable[[], float]] = {}
+    for name, baseline in baselines.items():
+        for size in (1, *sizes):
+            some = images[: size * max(2, 32 // size)]
+            try:  # A GPU plans its kernels for each shape. A CPU needs only to touch its weights.
+                run(baseline, some if on_gpu else [min(some, key=count_tokens)], size)
+            except torch.OutOfMemoryError:
+                print(f"the baseline in {name} does not fit at a batch of {size}")
+            else:
+                contenders[f"{name}, batch {size}"] = partial(run, baseline, some, size)
+    return contenders
 
 
 def count_tokens(image: np.ndarray) -> int:

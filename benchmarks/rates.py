@@ -11,23 +11,26 @@ from benchmarks.timing import Spread, rates_side_by_side
 from pipeline.model.attention import candidates, working
 from pipeline.model.engine import Engine
 from pipeline.model.packing import pack
+from pipeline.model.products import arrange, linear
 
 Contender = Callable[[], float]
 
 
 def product_contenders(engine: Engine) -> dict[str, Contender]:
-    """Plain products into a ready buffer: a square one, and the model's widest."""
+    """A square product and the model's widest, by `torch.mm` and by the engine's own routine."""
     device, config = engine.device, engine.config
     # Long enough for a GPU to reach the clock that its power limit allows.
-    side, work = (8192, 5e14) if device.type == "cuda" else (2048, 1e11)
+    side, work = (8192, 5e14) if device.type == "cuda" else (2048, 6e10)
     new = partial(torch.randn, device=device, dtype=engine.encoder.dtype)
-
-    def contender(rows: int, inner: int, columns: int) -> Contender:
-        product = partial(torch.mm, new(rows, inner), new(columns, inner).T, out=new(rows, columns))
-        return _repeated(product, 2.0 * rows * inner * columns, work, device)
-
     widest = engine.token_budget, config.hidden_size, config.intermediate_size
-    return {"square product": contender(side, side, side), "widest product": contender(*widest)}
+    contenders = {}
+    for shape, (rows, inner, columns) in ("square", (side,) * 3), ("widest", widest):
+        x, weight, flops = new(rows, inner), new(columns, inner), 2.0 * rows * inner * columns
+        plain = partial(torch.mm, x, weight.T, out=new(rows, columns))
+        contenders[f"torch.mm, {shape}"] = _repeated(plain, flops, work, device)
+        own = partial(linear, x, arrange(weight), None)
+        contenders[f"linear, {shape}"] = _repeated(own, flops, work, device)
+    return contenders
 
 
 def attention_rates(engine: Engine, rounds: int, length: int = 1024) -> dict[str, Spread]:

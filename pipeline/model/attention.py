@@ -6,6 +6,7 @@ Every kernel maps [tokens, 3, heads, dim] to [tokens, heads, dim], and scales by
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.errors import UsageError
 from pipeline.model.failures import cause_of
 from pipeline.model.packing import Packing, pack
 
@@ -82,7 +84,14 @@ SDPA = Attention("sdpa", _sdpa)
 
 
 def choose_attention(device: torch.device, dtype: torch.dtype, heads: int, dim: int) -> Attention:
-    return next(working(candidates(device, dtype), device, dtype, heads, dim))
+    """SHARDTOK_ATTENTION is the way round a kernel that takes the process down with it."""
+    kernels = candidates(device, dtype)
+    if name := os.environ.get("SHARDTOK_ATTENTION"):
+        names = [kernel.name for kernel in (FLASH_3, TORCH_CUDNN, FLASH_2, TORCH_FLASH, SDPA)]
+        if name not in names:
+            raise UsageError(f"SHARDTOK_ATTENTION is {name!r}. Use one of {', '.join(names)}.")
+        kernels = [kernel for kernel in kernels if kernel.name in names[names.index(name) :]]
+    return next(working(kernels, device, dtype, heads, dim))
 
 
 def candidates(device: torch.device, dtype: torch.dtype) -> list[Attention]:

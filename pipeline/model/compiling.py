@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,8 @@ class CompiledHalves:
 
     def _compile(self, eager: Half, tokens: int) -> Half:
         # Tuning by the clock would let two workers choose kernels that round differently.
-        options = {"deterministic": True}
+        # A pool of compiler processes would outlast these few kernels, in every worker.
+        options: dict[str, Any] = {"deterministic": True, "compile_threads": 1}
         compiled = torch.compile(eager, fullgraph=True, options=options)
         self._trace_and_check(compiled, eager, tokens)
 

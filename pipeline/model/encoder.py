@@ -6,7 +6,6 @@ Matrix products take `dtype`. The residual stream and the norms are always float
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -17,15 +16,7 @@ from pipeline.model.config import ENCODER_PREFIX, TokenizerConfig
 from pipeline.model.packing import pack
 from pipeline.model.patches import Grid
 from pipeline.model.positions import PositionTables
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
-    "gelu_new": partial(F.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "relu": F.relu,
-    "silu": F.silu,
-}
+from pipeline.model.products import Linear, arrange
 
 
 class Block(nn.Module):
@@ -39,12 +30,12 @@ class Block(nn.Module):
         super().__init__()
         hidden, wide, bias = config.hidden_size, config.intermediate_size, config.attention_bias
         self.norm1 = nn.LayerNorm(hidden, config.layer_norm_eps)
-        self.qkv = nn.Linear(hidden, 3 * hidden, bias)
-        self.proj = nn.Linear(hidden, hidden, bias)
+        self.qkv = Linear(hidden, 3 * hidden, bias)
+        self.proj = Linear(hidden, hidden, bias)
         self.norm2 = nn.LayerNorm(hidden, config.layer_norm_eps)
-        self.fc1 = nn.Linear(hidden, wide)
-        self.fc2 = nn.Linear(wide, hidden)
-        self.activation = ACTIVATIONS[config.hidden_act]
+        self.fc1 = Linear(hidden, wide)
+        self.fc2 = Linear(wide, hidden)
+        self.activation = config.hidden_act
         self.needs_watching = False
 
     def before_attention(self, x: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,7 +44,7 @@ class Block(nn.Module):
 
     def after_attention(self, x: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
         x = x + self.proj(attended)
-        return x, self.fc2(self.activation(self.fc1(self.norm2(x).to(attended.dtype))))
+        return x, self.fc2(self.fc1(self.norm2(x).to(attended.dtype), self.activation))
 
 
 Half = Callable[[Block, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -62,14 +53,21 @@ Load = Callable[[str, torch.dtype], Tensor]  # A checkpoint's tensor, on the dev
 
 class Encoder:
     def __init__(
-        self, config: TokenizerConfig, load: Load, device: torch.device, dtype: torch.dtype
+        self,
+        config: TokenizerConfig,
+        load: Load,
+        device: torch.device,
+        dtype: torch.dtype,
+        compilable: bool = False,
     ) -> None:
         self.config, self.device, self.dtype = config, device, dtype
         self.patch_weight = load(f"{ENCODER_PREFIX}patch_embed.proj.weight", dtype).flatten(1)
         self.patch_bias = load(f"{ENCODER_PREFIX}patch_embed.proj.bias", dtype)
         table = load(f"{ENCODER_PREFIX}embeddings.position_embedding.weight", torch.float32)
         self.positions = PositionTables(table)
-        self.blocks = [_load_block(config, index, load, dtype) for index in range(config.depth)]
+        self.blocks = [
+            _load_block(config, index, load, dtype, compilable) for index in range(config.depth)
+        ]
         self.attention = choose_attention(device, dtype, config.num_heads, config.head_dim)
         # Replaced by their compiled forms, which all blocks share.
         self.before_attention: Half = Block.before_attention
@@ -97,7 +95,9 @@ class Encoder:
 _GROUPS = {"qkv": "attn.", "proj": "attn.", "fc1": "mlp.", "fc2": "mlp."}
 
 
-def _load_block(config: TokenizerConfig, index: int, load: Load, dtype: torch.dtype) -> Block:
+def _load_block(
+    config: TokenizerConfig, index: int, load: Load, dtype: torch.dtype, compilable: bool
+) -> Block:
     with torch.device("meta"):
         block = Block(config)
     state = {}
@@ -105,6 +105,8 @@ def _load_block(config: TokenizerConfig, index: int, load: Load, dtype: torch.dt
         group = _GROUPS.get(key.partition(".")[0], "")
         name = f"{ENCODER_PREFIX}blocks.{index}.{group}{key}"
         state[key] = load(name, dtype if group else torch.float32)
+        if state[key].ndim == 2 and not compilable:  # The compiler takes only plain weights.
+            state[key] = arrange(state[key])
     block.load_state_dict(state, assign=True)
     block.requires_grad_(False).eval()
     if dtype == torch.float16:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from pipeline.errors import DeviceError, ShardError, UsageError
 from pipeline.model import hardware
-from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.checkpoint import Checkpoint, open_checkpoint
 from pipeline.model.compiling import CompiledHalves
 from pipeline.model.config import QUANTIZER_PREFIX
 from pipeline.model.encoder import Encoder
@@ -64,7 +64,10 @@ class Engine:
         self.lock = threading.Lock()
         on_gpu = self.device.type == "cuda"
         self._device_name = hardware.device_name(self.device)
-        self._streams = CudaStreams(self.lock, self.device) if on_gpu else HostStreams(self.lock)
+        self._streams: HostStreams | CudaStreams = HostStreams(self.lock)
+        if on_gpu:
+            with self.running():  # The first use of the device, where a broken one shows.
+                self._streams = CudaStreams(self.lock, self.device)
         self._checkpoint = open_checkpoint(source, digest)
         self._wide_encoder: Encoder | None = None
         self._compiled: CompiledHalves | None = None
@@ -73,10 +76,12 @@ class Engine:
         self._advised = False
         with self.running():
             # First, so that what folding needs for a moment is free before the blocks arrive.
-            self.quantizer = self._load_quantizer()
+            rough = on_gpu and self.precision != "fp32"
+            self.quantizer = load_quantizer(self._checkpoint, self.device, rough)
             self.normalize = Normalizer(self.config.normalization, self.device)
-            self.encoder = self._load_encoder(self.precision)
-            if on_gpu if compile is None else compile:
+            compile = on_gpu if compile is None else compile
+            self.encoder = self._load_encoder(self.precision, compile)
+            if compile:
                 self._compiled = CompiledHalves(self.encoder, self.token_budget)
         log.info(
             "Loaded %s: %s", source.name, ", ".join(f"{k} {v}" for k, v in self.details.items())
@@ -190,17 +195,17 @@ class Engine:
                     "bf16" if self.precision == "fp16" else "fp32",
                 )
 
-    def _load_encoder(self, precision: str) -> Encoder:
+    def _load_encoder(self, precision: str, compilable: bool = False) -> Encoder:
         load = partial(self._checkpoint.load, device=self.device)
-        return Encoder(self.config, load, self.device, hardware.PRECISIONS[precision])
+        return Encoder(self.config, load, self.device, hardware.PRECISIONS[precision], compilable)
 
-    def _load_quantizer(self) -> Quantizer:
-        codebook, weight, bias = (
-            self._checkpoint.load(QUANTIZER_PREFIX + key, torch.float32, self.device)
-            for key in ("quantize.embedding.weight", "quant_conv.weight", "quant_conv.bias")
-        )
-        rough = self.precision != "fp32" and self.device.type == "cuda"
-        return Quantizer(codebook, weight.flatten(1), bias, rough)
+
+def load_quantizer(checkpoint: Checkpoint, device: torch.device, rough: bool) -> Quantizer:
+    codebook, weight, bias = (
+        checkpoint.load(QUANTIZER_PREFIX + key, torch.float32, device)
+        for key in ("quantize.embedding.weight", "quant_conv.weight", "quant_conv.bias")
+    )
+    return Quantizer(codebook, weight.flatten(1), bias, rough)
 
 
 def _not_finite(ids: np.ndarray) -> bool:

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import torch
 
+_NO_MEMORY = (
+    "DefaultCPUAllocator",
+    "std::bad_alloc",
+    "out of memory",
+    "ALLOC_FAILED",  # cuBLAS
+    "ALLOCATION_FAILED",  # cuDNN
+)
+
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Only the GPU's allocator has a type for it; the host's and the libraries' have words."""
-    words = "DefaultCPUAllocator", "std::bad_alloc", "ALLOC_FAILED", "out of memory"
     typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return typed or any(word in str(error) for word in words)
+    return typed or any(word in str(error) for word in _NO_MEMORY)
 
 
 def cause_of(error: BaseException) -> str:

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-# Larger batches are slower: the allocator maps their activations afresh for every layer.
+# A CPU multiplies at its full rate by then, so a larger batch would only cost memory.
 _CPU_TOKEN_BUDGET = 1024
 # As x86 and Arm name them in /proc/cpuinfo.
 _HALF_INSTRUCTIONS = {

@@ -6,11 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.model.products import arrange, linear
+
 NOT_FINITE = -1
 UNSETTLED = -2
 
 _CHUNK_TOKENS = 4096
 _SHORTLIST = 4
+_GROUP = 128
 # Rounding both unit vectors and their product to fp16 moves a score by at most 3 × 2**-11.
 _ROUGH_ERROR = 2**-9
 
@@ -24,13 +27,15 @@ class Quantizer:
         codes = F.normalize(codebook, dim=1)
         # Nor does it see a shift or a scale common to all codes. Without them fp16 resolves more.
         codes -= codes.mean(0)
-        self._weight, self._bias = codes @ weight, codes @ bias
+        self._weight, self._bias = linear(codes, arrange(weight.T.contiguous()), None), codes @ bias
         longest = torch.hypot(self._weight.norm(dim=1), self._bias).max().clamp(min=1e-30)
         self._weight /= longest
         self._bias /= longest
         self._rough: Tensor | None = None
         if rough and len(codes) > _SHORTLIST:
             self._rough = _with_column(self._weight, self._bias)
+        else:
+            self._weight = arrange(self._weight)
 
     def __call__(self, features: Tensor) -> Tensor:
         """Ids or NOT_FINITE, from float32 [tokens, hidden]."""
@@ -50,20 +55,32 @@ class Quantizer:
         return ids
 
     def _pick_exactly(self, features: Tensor) -> Tensor:
-        best, ids = F.linear(features, self._weight, self._bias).max(1)
+        best, ids = linear(features, self._weight, self._bias).max(1)
         return ids.where(best.isfinite(), NOT_FINITE)
 
     def _pick_from_shortlist(self, features: Tensor) -> Tensor:
         assert self._rough is not None
         shrink = (features.norm(dim=1).square() + 1).rsqrt()
         units = _with_column(features * shrink[:, None], shrink)
-        rough, codes = F.linear(units, self._rough).topk(_SHORTLIST)
+        rough, codes = _highest(F.linear(units, self._rough))
         codes = codes.sort().values  # The lowest index wins a tie.
         scores = (self._weight[codes] @ features[:, :, None])[:, :, 0] + self._bias[codes]
         best, place = scores.max(1)
         # No code off the list can beat this bound. NaN compares false, and so is settled later.
         certain = best * shrink > rough[:, -1].float() + _ROUGH_ERROR
         return codes.gather(1, place[:, None])[:, 0].where(certain, UNSETTLED)
+
+
+def _highest(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """`topk` of each row, which by itself would read the row several times on a GPU."""
+    groups, rest = divmod(scores.shape[1], _GROUP)
+    if rest or groups <= _SHORTLIST:
+        return scores.topk(_SHORTLIST)
+    # The highest few lie in the few groups with the highest maxima.
+    chosen = scores.unflatten(1, (groups, _GROUP)).amax(2).topk(_SHORTLIST).indices
+    members = (chosen[:, :, None] * _GROUP + torch.arange(_GROUP, device=scores.device)).flatten(1)
+    values, places = scores.gather(1, members).topk(_SHORTLIST)
+    return values, members.gather(1, places)
 
 
 def _with_column(matrix: Tensor, column: Tensor) -> Tensor:

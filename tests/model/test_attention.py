@@ -2,6 +2,7 @@
 
 import random
 import sys
+from functools import partial
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from itertools import pairwise
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.errors import UsageError
 from pipeline.model import attention
 from pipeline.model.attention import FLASH_2, FLASH_3, SDPA, TORCH_CUDNN, TORCH_FLASH, Attention
 from pipeline.model.packing import pack
@@ -112,6 +114,17 @@ def test_candidates_follow_the_device(install, monkeypatch, generation, installe
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
     assert attention.candidates(torch.device("cuda"), torch.float16) == wanted
     assert attention.candidates(torch.device("cuda"), torch.float32) == []
+
+
+def test_the_environment_steps_past_a_kernel(kernels_on_cpu, monkeypatch):
+    monkeypatch.setattr(attention, "candidates", lambda *_: [FLASH_3, TORCH_CUDNN, TORCH_FLASH])
+    choose = partial(attention.choose_attention, CPU, torch.float16, 2, 96)
+    for name, kernel in ("", FLASH_3), ("flash-attn-2", TORCH_FLASH), ("sdpa", SDPA):
+        monkeypatch.setenv("SHARDTOK_ATTENTION", name)
+        assert choose() is kernel
+    monkeypatch.setenv("SHARDTOK_ATTENTION", "flash")
+    with pytest.raises(UsageError, match="one of flash-attn-3, torch-cudnn"):
+        choose()
 
 
 def test_steady_packing_turns_a_thousand_full_batches_into_few_shapes():

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.model.generate import generate_checkpoint
 from tests.support.checkpoints import engine_for, flat, noise_images, overflow_on_white
 
 # Among them one token, and as many as the model is wide.
@@ -54,12 +55,13 @@ def test_two_graphs_serve_every_block_and_shape(model, backend, precision):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 @pytest.mark.parametrize(("precision", "share"), [("fp32", 1.0), ("fp16", 0.99)])
-def test_inductors_code_gives_eager_ids_and_is_never_built_again(tiny_model, precision, share):
+def test_inductors_code_gives_eager_ids_and_is_never_built_again(tmp_path, precision, share):
     from torch._dynamo.utils import counters
 
     counters.clear()
-    engine = engine_for(tiny_model, compile=True, precision=precision)
-    assert_same_ids(engine, engine_for(tiny_model, precision=precision), share)
+    generate_checkpoint(tmp_path, hidden_size=512, num_heads=4, depth=1)  # Eager code uses oneDNN.
+    engine = engine_for(tmp_path, compile=True, precision=precision)
+    assert_same_ids(engine, engine_for(tmp_path, precision=precision), share)
     assert counters["stats"]["unique_graphs"] == 2 and engine.details["compiled"]
 
 

@@ -11,6 +11,7 @@ from pipeline.model.generate import TINY, generate_checkpoint
 from pipeline.model.positions import PositionTables
 from tests.support.checkpoints import MIXED_GRIDS, engine_for, flat, noise_images
 
+WIDE = {"hidden_size": 512, "num_heads": 4, "intermediate_size": 512, "attention_bias": False}
 SHAPES = [{"hidden_act": name} for name in ACTIVATIONS] + [
     {"attention_bias": False, "layer_norm_eps": 0.01, "dtype": torch.float32},
     {
@@ -18,11 +19,13 @@ SHAPES = [{"hidden_act": name} for name in ACTIVATIONS] + [
         "image_size": 100,
         "normalization": Normalization(0.01, CLIP_MEAN, CLIP_STD),
     },
+    # Wide enough for oneDNN, where the CPU has it.
+    *({**WIDE, "hidden_act": name} for name in ("gelu", "gelu_new", "silu")),
     {"hidden_size": 192, "num_heads": 2, "depth": 5, "image_size": 512, "dtype": torch.float16},
 ]
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "-".join(map(str, shape.values()))[:30])
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "-".join(map(str, shape.values()))[:40])
 def test_features_and_ids_equal_those_of_transformers(tmp_path, shape):
     pytest.importorskip("transformers")
     generate_checkpoint(tmp_path, **shape)

@@ -105,7 +105,12 @@ def test_weights_replaced_since_the_start_are_not_mixed_in(model):
 
 @pytest.mark.parametrize(
     "error",
-    [torch.OutOfMemoryError("full"), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")],
+    [
+        torch.OutOfMemoryError("full"),
+        torch.AcceleratorError("CUDA error: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+    ],
 )
 def test_a_batch_that_does_not_fit_is_split(tiny_model, error):
     engine, images = engine_for(tiny_model), noise_images([(4, 4)] * 8)

@@ -20,15 +20,15 @@ def cosines(features, codebook, weight, bias):
 
 
 @both_ways
-@pytest.mark.parametrize("scale", [1e-2, 1, 1e6, 1e25])
-def test_the_highest_cosine_wins_at_any_scale_and_across_chunks(rough, scale):
-    features, *layers = parts(tokens=4500)
+@pytest.mark.parametrize(("scale", "codes"), [(1e-2, 300), (1, 1024), (1e6, 640), (1e25, 300)])
+def test_the_highest_cosine_wins_at_any_scale_and_across_chunks(rough, scale, codes):
+    features, *layers = parts(tokens=4500, codes=codes)
     features *= scale
     assert torch.equal(Quantizer(*layers, rough)(features), cosines(features, *layers).argmax(1))
 
 
 @both_ways
-@pytest.mark.parametrize("copies", [2, 9])
+@pytest.mark.parametrize("copies", [2, 9, 32])
 def test_the_lowest_index_wins_a_tie(rough, copies):
     features, codebook, *layer = parts(codes=32)
     ids = Quantizer(codebook.repeat(copies, 1), *layer, rough)(features)
@@ -38,13 +38,14 @@ def test_the_lowest_index_wins_a_tie(rough, copies):
 @both_ways
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_a_feature_that_is_not_finite_gets_no_id(rough, value):
-    features, *layers = parts(tokens=5)
+    features, *layers = parts(tokens=5, codes=640)
     features[3, 7] = value
     assert (Quantizer(*layers, rough)(features) == NOT_FINITE).nonzero().tolist() == [[3]]
 
 
-def test_the_shortlist_decides_nearly_every_token():
-    features, *layers = parts()
+@pytest.mark.parametrize("codes", [300, 1024])
+def test_the_shortlist_decides_nearly_every_token(codes):
+    features, *layers = parts(codes=codes)
     assert (Quantizer(*layers, rough=True).propose(features) == UNSETTLED).float().mean() < 0.02
 
 
@@ -60,5 +61,5 @@ def test_codes_too_close_for_fp16_are_settled_in_float32():
 
 
 def test_proposing_never_asks_the_device_for_a_value():
-    features, *layers = (part.to("meta") for part in parts())
+    features, *layers = (part.to("meta") for part in parts(codes=1024))
     assert Quantizer(*layers, rough=True).propose(features).shape == (500,)
