@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from pipeline.cli.printing import log, print_json
-from pipeline.job.options import DEFAULT_MODEL
+from pipeline.errors import UsageError
+from pipeline.job.options import Job
+
+_JOB = {key: field.default for key, field in Job.model_fields.items()}
 
 
 def encode(
     images: Annotated[list[str], Argument(metavar="IMAGE...", help="Image files or URLs.")],
     model: Annotated[
         str, Option("--model", metavar="MODEL", help="A folder, a URL, or a hub id[@revision].")
-    ] = DEFAULT_MODEL,
+    ] = _JOB["model"],
     view: Annotated[
         str,
         Option(
@@ -22,16 +26,19 @@ def encode(
             metavar="VIEW",
             help="How images are sized: native, bucket, crop or square with :SIDE, or exact.",
         ),
-    ] = "native:800",
+    ] = _JOB["view"][0],
     precision: Annotated[
         str, Option(metavar="P", help="auto, fp32, fp16 or bf16: the type of matrix inputs.")
     ] = "auto",
+    max_member_mb: Annotated[
+        float, Option(metavar="MB", min=0, help="Refuse larger files.")
+    ] = _JOB["max_member_mb"],
     max_megapixels: Annotated[
         float, Option(metavar="X", min=0, help="Refuse larger images.")
-    ] = 180,
+    ] = _JOB["max_megapixels"],
     aspect_limit: Annotated[
         float, Option(metavar="RATIO", min=1, help="Refuse more oblong images.")
-    ] = 200,
+    ] = _JOB["aspect_limit"],
     allow_truncated: Annotated[
         bool, Option("--allow-truncated", help="Encode what there is of a truncated image.")
     ] = False,
@@ -45,9 +52,11 @@ def encode(
     from pipeline.images.decode import ImageLimits
     from pipeline.tools.encode import Unreadable, encode_files
 
+    if not all(map(math.isfinite, (max_member_mb, max_megapixels, aspect_limit))):
+        raise UsageError("--max-member-mb, --max-megapixels and --aspect-limit must be finite.")
     limits = ImageLimits(round(max_megapixels * 1e6), aspect_limit, allow_truncated)
     failures = 0
-    for result in encode_files(images, model, view, precision, limits):
+    for result in encode_files(images, model, view, precision, limits, round(max_member_mb * 1e6)):
         if isinstance(result, Unreadable):
             failures += 1
             log.error("%s: %s", result.image, result.cause)

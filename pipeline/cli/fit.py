@@ -45,7 +45,8 @@ def fit(
     The trunk is kept as it is, and a codebook is fitted to its features by spherical k-means. The
     result works as --model everywhere, but its ids are not LLaDA2.0-Uni's.
     """
-    from pipeline.tools.fit.fitting import NOT_LLADA, fit_tokenizer
+    from pipeline.tools.fit import NOT_LLADA
+    from pipeline.tools.fit.fitting import fit_tokenizer
 
     with progress_bar("fit") as progress:
         fitted = fit_tokenizer(

@@ -28,22 +28,23 @@ class Unreadable:
 
 
 def encode_files(
-    images: Sequence[str], model: str, view: str, precision: str, limits: ImageLimits
+    images: Sequence[str],
+    model: str,
+    view: str,
+    precision: str,
+    limits: ImageLimits,
+    max_bytes: int,
 ) -> Iterator[EncodedFile | Unreadable]:
     """In order, and one image to a batch, so that its ids do not depend on the other arguments."""
     (sizing,) = parse_views([view])
     storage = Storage()
-    for image in images:
-        try:
-            entry = storage.stat(image)
-        except StorageError as error:
-            raise UsageError(str(error)) from None
-        if entry is None:
-            raise UsageError(f"{redact(image)} is not a file. Give the paths or URLs of images.")
+    sizes = [_size_of(image, storage) for image in images]
     source = locate_model(model)
     engine = None
-    for image in images:
+    for image, size in zip(images, sizes, strict=True):
         try:
+            if size > max_bytes:
+                raise SampleError("too_large", f"the file has {size:,} bytes; see --max-member-mb")
             decoded = decode_image(storage.read(image), limits)
             pixels, geometry = sizing.apply(decoded, source.config.patch_size)
         except (SampleError, StorageError) as error:
@@ -55,3 +56,13 @@ def encode_files(
             engine = Engine(source, precision=precision, compile=False)
         (ids,) = engine.encode_pixels([pixels]).ids
         yield EncodedFile(redact(image), geometry.processed_size, ids)
+
+
+def _size_of(image: str, storage: Storage) -> int:
+    try:
+        entry = storage.stat(image)
+    except StorageError as error:
+        raise UsageError(str(error)) from None
+    if entry is None:
+        raise UsageError(f"{redact(image)} is not a file. Give the paths or URLs of images.")
+    return entry.size

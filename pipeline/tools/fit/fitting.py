@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from safetensors import SafetensorError
 from torch import Tensor
 
-from pipeline.errors import UsageError
+from pipeline.errors import StorageError, UsageError
 from pipeline.images.views import parse_views
 from pipeline.model.checkpoint import save_checkpoint
 from pipeline.model.config import QUANTIZER_PREFIX
@@ -23,11 +24,10 @@ from pipeline.model.patches import Normalizer, batches_within, cut_patches
 from pipeline.model.source import SUBFOLDER
 from pipeline.shards.discover import find_inputs
 from pipeline.storage import Storage, is_local, normalize, redact
+from pipeline.tools.fit import NOT_LLADA, NOTE_FILE
 from pipeline.tools.fit.kmeans import nearest, spherical_kmeans
 from pipeline.tools.fit.sampling import sample_images
 from pipeline.tools.fit.trunk import Trunk, load_trunk
-
-NOT_LLADA = "Its ids are not LLaDA2.0-Uni's, and mean nothing to that language model."
 
 _TOKENS_FOR_A_CODE = 32
 _FEWEST_IMAGES = 32
@@ -48,7 +48,7 @@ class Fitted:
 
 
 def fit_tokenizer(
-    trunk: str,
+    trunk: str | Trunk,
     inputs: Sequence[str],
     codes: int,
     to: str | os.PathLike[str],
@@ -62,7 +62,7 @@ def fit_tokenizer(
     (sizing,) = parse_views([view])
     shards = find_inputs(inputs, Storage()).files
     target = _check_target(to, overwrite)
-    loaded = load_trunk(trunk)
+    loaded = load_trunk(trunk) if isinstance(trunk, str) else trunk
     patch = loaded.config.patch_size
     if samples is None:
         tokens_in_one = max(1, (sizing.side or 256) // patch) ** 2
@@ -82,7 +82,10 @@ def fit_tokenizer(
         )
     codebook = spherical_kmeans(points, codes, _ROUNDS, seed, on_round)
     cosines, owners = nearest(points, codebook)
-    _write(target, loaded, codebook)
+    try:
+        _write(target, loaded, codebook)
+    except (OSError, SafetensorError) as error:
+        raise StorageError(f"Cannot write {target}: {error}. Choose another --to.") from error
     used, mean_cosine = len(owners.unique()), round(cosines.mean().item(), 4)
     return Fitted(str(target), loaded.name, codes, used, images, len(points), mean_cosine)
 
@@ -130,4 +133,4 @@ def _write(target: Path, trunk: Trunk, codebook: Tensor) -> None:
         tensors[f"{QUANTIZER_PREFIX}{layer}.bias"] = torch.zeros(hidden)
     save_checkpoint(target, replace(trunk.config, num_embeddings=codes, embed_dim=hidden), tensors)
     note = f"A tokenizer that `shardtok fit` made from {trunk.name}.\n{NOT_LLADA}\n"
-    (target / SUBFOLDER / "README.md").write_text(note, "utf-8", "backslashreplace")
+    (target / SUBFOLDER / NOTE_FILE).write_text(note, "utf-8", "backslashreplace")
