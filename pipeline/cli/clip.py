@@ -19,16 +19,13 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-MODEL_HELP = (
-    "A folder or URL, a hub id as [hf-hub:]ORG/NAME[/FOLDER][@REVISION], or open_clip's NAME:TAG."
-)
-DEVICE_HELP = "PyTorch's device, or OpenVINO's for an export. [default: a GPU if PyTorch has one]"
+MODEL_HELP = "A folder or URL, a hub id as ORG/NAME[/FOLDER][@REVISION], or open_clip's NAME:TAG."
+DEVICE_HELP = "PyTorch's device, or OpenVINO's for an export. Default: PyTorch's GPU, or the CPU."
+PRECISION_HELP = "auto, fp32, fp16 or bf16. auto is fp16 on a GPU, and else follows the weights."
 
 Model = Annotated[str, typer.Option(metavar="MODEL", help=MODEL_HELP)]
 Device = Annotated[str | None, typer.Option(metavar="NAME", help=DEVICE_HELP)]
-Precision = Annotated[
-    str, typer.Option(metavar="TYPE", help="auto, fp32, fp16 or bf16. auto is fp32 on a CPU.")
-]
+Precision = Annotated[str, typer.Option(metavar="TYPE", help=PRECISION_HELP)]
 Folder = Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder, or its URL.")]
 
 
@@ -40,7 +37,7 @@ class Weights(StrEnum):
 
 @app.command()
 def classify(
-    images: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="Paths or URLs.")],
+    images: Annotated[list[str], typer.Argument(metavar="IMAGE", help="Paths or URLs.")],
     model: Model,
     labels: Annotated[str, typer.Option(metavar="LABELS", help="Such as 'a cat,a dog'.")],
     template: Annotated[
@@ -79,7 +76,7 @@ def embed(
     model: Model,
     to: Annotated[str, typer.Option(metavar="FILE", help="The .npy file to write, or its URL.")],
     images: Annotated[
-        list[str] | None, typer.Argument(metavar="[IMAGE]...", help="Paths or URLs.")
+        list[str] | None, typer.Argument(metavar="IMAGE", help="Paths or URLs.")
     ] = None,
     text: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="A text to embed; repeatable.")
@@ -91,7 +88,10 @@ def embed(
     precision: Precision = "auto",
     as_json: JsonFlag = False,
 ) -> None:
-    """Write unit embeddings of images or of texts: float32, a row for each, in their order."""
+    """Write embeddings of images or of texts.
+
+    They are float32 and of unit length, a row for each input, in its order.
+    """
     import numpy as np
 
     from pipeline.clip.loading import load_clip
@@ -130,15 +130,15 @@ def import_(
         str | None,
         typer.Option(
             metavar="MODEL",
-            help="A folder or hub id with SigLIP's text tokenizer. [default: the architecture's]",
+            help="A folder or hub id with SigLIP's text tokenizer. Default: the architecture's.",
         ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Turn Google's SigLIP or Apple's MobileCLIP into a folder that --clip and open_clip load."""
-    from pipeline.clip.extras import require_extra
+    """Convert a SigLIP or MobileCLIP checkpoint.
 
-    require_extra("clip")
+    Google's or Apple's own file becomes a folder that --clip and open_clip load.
+    """
     from pipeline.clip.importing.checkpoint import import_clip
 
     import_clip(file, arch, to, tokenizer=tokenizer)
@@ -153,7 +153,7 @@ def export(
     model: Model,
     to: Folder,
     weights: Annotated[
-        Weights, typer.Option(help="How weights are stored. int8 takes a quarter of the space.")
+        Weights, typer.Option(help="int8 takes a quarter of the space, and is faster.")
     ] = Weights.fp32,
     push_to_hub: Annotated[
         str | None, typer.Option(metavar="REPO", help="Also upload the folder to ORG/NAME.")

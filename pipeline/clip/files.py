@@ -39,6 +39,10 @@ class Files:
     def present(cls, folder: Folder, names: Iterable[str]) -> Files:
         return cls(folder, tuple(name for name in names if name in folder.files))
 
+    @classmethod
+    def required(cls, folder: Folder, names: Iterable[str]) -> Files:
+        return cls(folder, tuple(first_of(folder, (name,)) for name in names))
+
     def fetch(self) -> dict[str, Path]:
         return {name: self.folder.fetch(name) for name in self.names}
 

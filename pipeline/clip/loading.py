@@ -17,7 +17,7 @@ def load_clip(
     """Loads a folder, a URL, `[hf-hub:]ORG/NAME[/FOLDER][@REVISION]`, or open_clip's `NAME[:TAG]`.
 
     By default PyTorch uses a GPU in fp16 where there is one, and else the CPU in fp32. An OpenVINO
-    export uses the CPU in fp32.
+    export uses the CPU in fp32, with int8 products where its weights are int8.
     """
     return load_source(locate_clip(model), device, precision)
 

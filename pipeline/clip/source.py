@@ -145,7 +145,7 @@ def _transformers(folder: Folder) -> ClipSource:
     weights = [first_of(folder, TRANSFORMERS_WEIGHTS)]
     if weights[0].endswith(".index.json"):
         parts = set(read_json(folder, weights[0]).get("weight_map", {}).values())
-        weights += [first_of(folder, (part,)) for part in sorted(parts)]
+        weights += Files.required(folder, sorted(parts)).names
     first_of(folder, TRANSFORMERS_PROCESSORS)
     network = Files.present(folder, (TRANSFORMERS_CONFIG, *TRANSFORMERS_PROCESSORS, *weights))
     refuse_remote_code(network)
@@ -177,10 +177,9 @@ def _openvino(folder: Folder) -> ClipSource:
             f"release reads format {OPENVINO_FORMAT}. Upgrade shardtok, or export the model again."
         )
     names = [name for tower in config.get("towers", ()) for name in OPENVINO_TOWERS.get(tower, ())]
-    network = Files(folder, tuple(first_of(folder, (name,)) for name in names))
-    has_words = "text" in config.get("towers", ()) and config["text"]["kind"] != "open_clip_bpe"
-    tokenizer = tokenizer_files(folder) if has_words else Files(folder, ())
-    return ClipSource("openvino", config, network, tokenizer)
+    tokenizer = Files.required(folder, config.get("tokenizer_files", ()))
+    refuse_remote_code(tokenizer)
+    return ClipSource("openvino", config, Files.required(folder, names), tokenizer)
 
 
 def _hash(value: Any) -> str:

@@ -34,12 +34,13 @@ class ClipStage:
         template: str = DEFAULT_TEMPLATE,
         embeddings: bool = False,
         device: str = "cpu",
+        precision: str = "auto",
         threads: int | None = None,
     ) -> None:
         texts = label_texts(labels, template) if labels else []
         # `device` is PyTorch's. An export stays on the CPU, and leaves a GPU to the encoder.
         self._model = load_source(
-            source, "CPU" if source.kind == "openvino" else device, threads=threads
+            source, "CPU" if source.kind == "openvino" else device, precision, threads
         )
         self._labels = labels
         self._label_embeddings = self._model.embed_texts(texts) if texts else None

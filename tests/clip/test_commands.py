@@ -101,13 +101,13 @@ def test_import_writes_a_folder_that_loads(tiny_siglip, tmp_path):
 
 
 def test_an_export_is_pushed_to_a_private_repository_and_used_from_there(
-    hub, tiny_siglip, files, tmp_path
+    hub, tiny_siglip, tiny_export, files, tmp_path
 ):
     out = tmp_path / "out"
-    options = "--weights", "int8", "--push-to-hub", "lab/small", "--private", "--json"
+    options = "--weights", "fp16", "--push-to-hub", "lab/small", "--private", "--json"
 
     pushed = shardtok(
-        "clip", "export", "--model", tiny_siglip, "--to", out, *options, env=hub.environment
+        "clip", "export", "--model", tiny_export, "--to", out, *options, env=hub.environment
     )
     options = "--model", "lab/small", "--to", tmp_path / "out.npy"
     used = shardtok("clip", "embed", *files[:3], *options, env=hub.environment)
@@ -117,7 +117,7 @@ def test_an_export_is_pushed_to_a_private_repository_and_used_from_there(
     assert hub.private == {"lab/small": True}
     assert hub.files("lab/small") == {path.name: path.read_bytes() for path in out.iterdir()}
     want = load_clip(tiny_siglip).embed_images(pictures())
-    assert_allclose(np.load(tmp_path / "out.npy"), want, atol=2e-2)
+    assert_allclose(np.load(tmp_path / "out.npy"), want, atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -76,14 +76,15 @@ def test_big_vision_gives_the_originals_embeddings_here_and_in_open_clip(
 ):
     arrays = big_vision_arrays(original, **layout) | {"chrono/accum_examples": np.int64(7)}
     folder = imported(arrays, siglip_architecture(), tokenizer=str(tiny_siglip))
-    want_images = unit(original.get_image_features(plain_pixels(32, 3) * 2 - 1).pooler_output)
+    by_pillow = unit(original.get_image_features(plain_pixels(32, 3) * 2 - 1).pooler_output)
     reference, model = load_clip(tiny_siglip, device="cpu"), load_clip(folder, device="cpu")
 
-    ours = model.embed_images(pictures()), model.embed_texts(TEXTS)
+    images, texts = by_open_clip(folder, pictures(), TEXTS)
 
-    for images, texts in ours, by_open_clip(folder, pictures(), TEXTS):
-        assert_allclose(images, want_images, atol=2e-6)
-        assert_allclose(texts, reference.embed_texts(TEXTS), atol=2e-6)
+    assert_allclose(model.embed_images(pictures()), reference.embed_images(pictures()), atol=2e-6)
+    assert_allclose(images, by_pillow, atol=2e-6)
+    for got in texts, model.embed_texts(TEXTS):
+        assert_allclose(got, reference.embed_texts(TEXTS), atol=2e-6)
     assert (model.logit_scale, model.logit_bias) == (reference.logit_scale, reference.logit_bias)
 
 

@@ -48,7 +48,9 @@ def weights_size(folder):
     return sum(path.stat().st_size for path in folder.glob("*.bin"))
 
 
-@pytest.mark.parametrize("name", ["siglip", "clip", "open_clip", "mobileclip"])
+@pytest.mark.parametrize(
+    "name", ["siglip", "clip", "open_clip", pytest.param("mobileclip", marks=pytest.mark.slow)]
+)
 def test_an_export_of_every_kind_agrees_with_pytorch(name, request, tmp_path):
     folder = request.getfixturevalue(f"tiny_{name}")
     OpenVinoClip.load(folder).save(tmp_path / "export")
@@ -140,9 +142,16 @@ def test_the_stage_stays_on_the_cpu_in_fp32_and_within_its_threads(tiny_export):
     assert stage.details == {
         "backend": "openvino",
         "device": "CPU",
+        "weights": "fp32",
         "precision": "fp32",
         "threads": 1,
     }
+
+
+def test_only_the_automatic_precision_quantizes_activations(tiny_export, tmp_path):
+    OpenVinoClip.load(tiny_export, tower="image", weights="int8").save(tmp_path)
+    auto, fp32 = (load_clip(tmp_path, precision=name).towers.details for name in ("auto", "fp32"))
+    assert (auto["weights"], auto["activation_group"], fp32["activation_group"]) == ("int8", 32, 0)
 
 
 def test_an_export_works_from_s3(model, want, s3, tmp_path, monkeypatch):
@@ -154,6 +163,13 @@ def test_an_export_works_from_s3(model, want, s3, tmp_path, monkeypatch):
 def test_saving_never_writes_over_another_model(model, tiny_export):
     with pytest.raises(UsageError, match="not an empty folder"):
         model.save(tiny_export)
+
+
+def test_an_export_ignores_the_files_of_another_tokenizer_beside_it(tiny_export, want, copy):
+    folder = copy(tiny_export)
+    (folder / "added_tokens.json").write_text('{"a cat": 16}')
+    assert locate_clip(folder).digest() == locate_clip(tiny_export).digest()
+    assert_same(load_clip(folder), want)
 
 
 def test_an_export_of_a_later_format_is_refused(tiny_export, copy):

@@ -169,6 +169,18 @@ def by_open_clip(folder, images, texts):
     return unit(network.eval().encode_image(pixels)), unit(network.encode_text(ids))
 
 
+def filtered_samples(output):
+    """The score of each key that `status --filtered` lists."""
+    from typer.testing import CliRunner
+
+    from pipeline.cli.app import app
+
+    listed = CliRunner().invoke(app, ["status", str(output), "--filtered"], catch_exceptions=False)
+    rows = [json.loads(line) for line in listed.stdout.splitlines()]
+    assert {row["reason"] for row in rows} == {"clip_score"}
+    return {row["key"]: row["score"] for row in rows}
+
+
 def edit_json(path, change):
     content = json.loads(path.read_text())
     change(content)

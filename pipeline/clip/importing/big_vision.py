@@ -23,6 +23,9 @@ PREPROCESS = {
     "interpolation": "bicubic",
     "resize_mode": "squash",
 }
+# In open_clip_config.json, where open_clip itself ignores it. Google's SigLIPs on the hub are in
+# transformers' layout, and Pillow's rounding would move the same weights' embeddings by 1e-3.
+SCALING_KEY = "scale_like_transformers"
 NORM_EPS = 1e-6
 PATCH_KERNEL = "img/embedding/kernel"
 TRAINING_STATE = ("opt/", "chrono/")
@@ -70,6 +73,7 @@ def load(model: Any, file: Path) -> None:
 
 def configure(config: dict[str, Any]) -> None:
     """Puts into `open_clip_config.json` what `load` changes in a model."""
+    config[SCALING_KEY] = True
     model = config["model_cfg"]
     model.pop("quick_gelu", None)
     model["text_cfg"].update(act_kwargs={"approximate": "tanh"}, norm_kwargs={"eps": NORM_EPS})

@@ -1,4 +1,7 @@
-"""Tells the kinds of checkpoint apart, and writes a folder that open_clip loads."""
+"""Tells the kinds of checkpoint apart, and writes a folder that open_clip loads.
+
+Its two public functions must import without the `clip` extra, so open_clip is imported on use.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +17,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import open_clip
-from safetensors.torch import save_file
-
 from pipeline.clip.destination import new_folder, require_empty
+from pipeline.clip.extras import require_extra
 from pipeline.clip.files import locate_tokenizer
-from pipeline.clip.importing import big_vision, mobileclip
 from pipeline.clip.source import OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS
 from pipeline.clip.text import TextTokenizer, open_clip_text_rule
 from pipeline.errors import UsageError
@@ -35,6 +35,7 @@ def load_clip_weights(model: Any, file: str | os.PathLike[str]) -> None:
     The model's activations, norms and preprocessing configuration are set to match. If a tensor is
     missing, misshapen or unused, the model is left as it was.
     """
+    require_extra("clip")
     with _on_disk(file) as path:
         _load(model, path)
 
@@ -47,6 +48,9 @@ def import_clip(
     tokenizer: str | None = None,
 ) -> None:
     """Turns such a file into a safetensors folder. `arch` is open_clip's name, or a JSON file."""
+    from safetensors.torch import save_file
+
+    require_extra("clip")
     require_empty(to)
     architecture = _read_architecture(os.fspath(arch))
     model = _build(architecture)
@@ -63,6 +67,10 @@ def import_clip(
 
 
 def _load(model: Any, file: Path) -> ModuleType:
+    import open_clip
+
+    from pipeline.clip.importing import big_vision, mobileclip
+
     if not isinstance(model, open_clip.CustomTextCLIP):
         raise UsageError("this architecture is neither a SigLIP nor a MobileCLIP of open_clip.")
     layout = big_vision if big_vision.is_big_vision(file) else mobileclip
@@ -73,6 +81,8 @@ def _load(model: Any, file: Path) -> ModuleType:
 
 
 def _read_architecture(arch: str) -> dict[str, Any]:
+    import open_clip
+
     if arch.endswith(".json"):
         with _on_disk(arch) as path:
             try:
@@ -88,6 +98,8 @@ def _read_architecture(arch: str) -> dict[str, Any]:
 
 
 def _build(architecture: dict[str, Any]) -> Any:
+    import open_clip
+
     options = copy.deepcopy(architecture)
     if not options.pop("custom_text", False) or "hf_model_name" in options.get("text_cfg", {}):
         raise UsageError(

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.clip.openvino.libraries import import_nncf, import_openvino
-from pipeline.clip.openvino.towers import last_line
+from pipeline.clip.openvino.libraries import import_nncf, import_openvino, last_line
 from pipeline.clip.quiet import quiet_transformers
 from pipeline.errors import UsageError
 
@@ -56,7 +55,7 @@ def reshape(graph: Any, shape: tuple[int, ...]) -> Any:
 
 
 def compress(graph: Any, weights: str) -> Any:
-    """Stores the weights in a narrower type. They are widened again to compute."""
+    """Stores the weights in a narrower type."""
     if weights == "fp32" or weight_type(graph) == weights:
         return graph
     if weights == "int8":

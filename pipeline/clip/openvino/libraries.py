@@ -17,6 +17,11 @@ def import_nncf() -> Any:
     return _import_quietly("nncf")
 
 
+def last_line(error: Exception) -> str:
+    """OpenVINO puts the cause last, below the source lines that passed it on."""
+    return str(error).strip().rpartition("\n")[2].rstrip(".") or type(error).__name__
+
+
 def _import_quietly(name: str) -> Any:
     os.environ.update(NO_TELEMETRY)
     return import_module(name)

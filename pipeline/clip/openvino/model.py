@@ -43,15 +43,15 @@ class OpenVinoClip(ClipModel):
         weights: str | None = None,
         tower: str | None = None,
         device: str = "CPU",
-        precision: str = "fp32",
+        precision: str = "auto",
         threads: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> OpenVinoClip:
         """Reads an exported folder, or converts any other CLIP model.
 
         `weights` (fp32, fp16 or int8) is how they are stored, and `precision` how OpenVINO
-        computes. `tower` ("image" or "text") loads that one alone. `cache_dir` keeps compiled
-        graphs for the next process.
+        computes: "auto" is fp32, with int8 products where the weights are int8. `tower` ("image" or
+        "text") loads that one alone. `cache_dir` keeps compiled graphs for the next process.
         """
         require_extra("openvino")
         if tower not in (None, *OPENVINO_TOWERS):
@@ -105,7 +105,7 @@ class OpenVinoClip(ClipModel):
 
     def save(self, to: str | os.PathLike[str]) -> None:
         """Writes a folder that loads like any CLIP model. `to` is a new folder or URL."""
-        config = {
+        config: dict[str, Any] = {
             "format": OPENVINO_FORMAT,
             "towers": list(self.towers.graphs),
             "logit_scale": self.logit_scale,
@@ -114,10 +114,12 @@ class OpenVinoClip(ClipModel):
             "text": asdict(self.tokenizer.rule),
         }
         with new_folder(to, last=OPENVINO_CONFIG) as folder:
-            for name, graph in self.towers.graphs.items():
-                graphs.write(graph, folder / OPENVINO_TOWERS[name][0])
             if "text" in self.towers.graphs:
                 self.tokenizer.save(folder)
+            # An upload leaves a repository's other files, and an older tokenizer may be among them.
+            config["tokenizer_files"] = sorted(path.name for path in folder.iterdir())
+            for name, graph in self.towers.graphs.items():
+                graphs.write(graph, folder / OPENVINO_TOWERS[name][0])
             (folder / OPENVINO_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
 
     def push_to_hub(self, repository: str, *, private: bool = False) -> str:

@@ -10,23 +10,30 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.clip.openvino.libraries import import_openvino
+from pipeline.clip.openvino.graphs import weight_type
+from pipeline.clip.openvino.libraries import import_openvino, last_line
 from pipeline.errors import UsageError
 
 PRECISIONS = {"auto": "f32", "fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 BATCH_SIZE = 8
+# With int8 weights, activations quantized in groups of 32 double the speed at the same cosines.
+# Groups of 256 are somewhat faster, and treble the error.
+ACTIVATION_GROUP = 32
+GROUP_PROPERTY = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 
 
 @dataclass(frozen=True)
 class Runtime:
     device: str = "CPU"
-    precision: str = "fp32"
+    precision: str = "auto"
     threads: int | None = None
     cache_dir: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
-            raise UsageError(f"unknown precision {self.precision!r}. Choose fp32, fp16 or bf16.")
+            raise UsageError(
+                f"unknown precision {self.precision!r}. Choose auto, fp32, fp16 or bf16."
+            )
         if self.threads is not None and self.threads < 1:
             raise UsageError(f"threads is {self.threads}, and must be at least 1.")
 
@@ -34,14 +41,13 @@ class Runtime:
         core = import_openvino().Core()
         if self.cache_dir is not None:
             core.set_property({"CACHE_DIR": os.fspath(self.cache_dir)})
-        # By default every process pins its threads to the same first cores, and activations that
-        # meet int8 weights are quantized too, on CPUs that can.
+        # By default every process pins its threads to the same first cores.
         core.set_property(
             "CPU",
             {
                 "INFERENCE_NUM_THREADS": self.threads or 0,
                 "ENABLE_CPU_PINNING": False,
-                "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+                GROUP_PROPERTY: ACTIVATION_GROUP if self.precision == "auto" else 0,
             },
         )
         # Without the precision, a CPU with bf16 instructions would use them.
@@ -79,10 +85,12 @@ class OpenVinoTowers:
     @property
     def details(self) -> dict[str, str | int]:
         """What OpenVINO really uses: on a CPU that lacks a half type, it falls back to fp32."""
-        compiled = self.compiled(next(iter(self.graphs)))
+        tower = next(iter(self.graphs))
+        compiled = self.compiled(tower)
         details: dict[str, str | int] = {
             "backend": "openvino",
             "device": self.runtime.device.upper(),
+            "weights": weight_type(self.graphs[tower]),
         }
         offered = compiled.get_property("SUPPORTED_PROPERTIES")
         if "INFERENCE_PRECISION_HINT" in offered:
@@ -90,6 +98,8 @@ class OpenVinoTowers:
             details["precision"] = {"f32": "fp32", "f16": "fp16"}.get(used, used)
         if "INFERENCE_NUM_THREADS" in offered:
             details["threads"] = compiled.get_property("INFERENCE_NUM_THREADS")
+        if details["weights"] == "int8" and GROUP_PROPERTY in offered:
+            details["activation_group"] = compiled.get_property(GROUP_PROPERTY)
         return details
 
     def embed_pixels(self, pixel_values: np.ndarray) -> np.ndarray:
@@ -112,8 +122,3 @@ class OpenVinoTowers:
             inputs = np.concatenate([inputs, inputs[-1:].repeat(rows - count, axis=0)])
         # A request of its own makes the call safe from several threads.
         return self.compiled(tower).create_infer_request().infer(inputs)[0][:count]
-
-
-def last_line(error: Exception) -> str:
-    """OpenVINO puts the cause last, below the source lines that passed it on."""
-    return str(error).strip().splitlines()[-1].rstrip(".")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import open_clip
 from open_clip.utils import to_2tuple
 
 from pipeline.clip.files import linked
-from pipeline.clip.importing import mobileclip
+from pipeline.clip.importing import big_vision, mobileclip
 from pipeline.clip.model import ClipModel
 from pipeline.clip.preprocess import Preprocess
 from pipeline.clip.pytorch.towers import TorchTowers, Tower
@@ -25,11 +26,14 @@ def load(source: ClipSource, device: str | None, precision: str) -> ClipModel:
     network = _load_network(config, weights)
     if config.get(mobileclip.B_CORRECTION_KEY):
         mobileclip.correct_b(network)
+    preprocess = _preprocess(open_clip.get_model_preprocess_cfg(network))
+    if config.get(big_vision.SCALING_KEY):
+        preprocess = replace(preprocess, library="transformers")
     image, text = Tower(network, network.encode_image), Tower(network, network.encode_text)
     bias = getattr(network, "logit_bias", None)
     return ClipModel(
         TorchTowers(image, text, device, precision),
-        _preprocess(open_clip.get_model_preprocess_cfg(network)),
+        preprocess,
         TextTokenizer(open_clip_text_rule(config["model_cfg"]), source.tokenizer.fetch()),
         network.logit_scale.exp().item(),
         None if bias is None else bias.item(),
