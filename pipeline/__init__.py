@@ -17,9 +17,13 @@ _HOMES = {
     "ImageTokenizer": "model.tokenizer",
     "ImageTransform": "training.transforms",
     "Job": "job.options",
+    "OpenVinoClip": "clip.openvino.model",
     "PairDataset": "training.pairs",
     "ShardtokError": "errors",
     "TokenDataset": "training.tokens",
+    "import_clip": "clip.importing.checkpoint",
+    "load_clip": "clip.loading",
+    "load_clip_weights": "clip.importing.checkpoint",
     "run": "execution.tokenizing",
 }
 

@@ -85,3 +85,41 @@ def ray_address(s3_endpoint):
 
     with ray_cluster(num_cpus=2) as cluster:
         yield cluster.address
+
+
+@pytest.fixture
+def proxy(s3_endpoint):
+    from tests.support.proxy import proxy_to
+
+    with proxy_to(s3_endpoint) as server:
+        yield server
+
+
+@pytest.fixture
+def job(corpus, tiny_model, tmp_path):
+    """Runs the real job on `corpus` around a simulated device. Its keywords are the job's."""
+    from tests.support.standin import simulate
+
+    def run(**options):
+        defaults = {"input": corpus, "output": tmp_path / "out", "model": tiny_model}
+        return simulate(**{**defaults, "executor": "inline", **options})
+
+    return run
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def clean(job, tmp_path_factory):
+    """The tars of an undisturbed run."""
+    from tests.support.corpus import shard_bytes
+
+    def run(**options):
+        folder = tmp_path_factory.mktemp("clean")
+        assert job(output=folder, **options).exit_status == 0
+        return shard_bytes(folder)
+
+    return run

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import io
+import os
 import sys
+from collections.abc import Callable
+from functools import wraps
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Annotated, Any
 
 import typer
 
-from pipeline.cli.printing import log, start_logging
-from pipeline.errors import ShardtokError
+from pipeline import __version__
+from pipeline.cli.printing import log, print_json, say, start_logging
+from pipeline.errors import Interrupted, ShardtokError
+from pipeline.execution.signals import interruptible
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -19,9 +26,42 @@ app = typer.Typer(
 )
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"shardtok {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def shardtok() -> None:
+def shardtok(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the release.")
+    ] = False,
+) -> None:
     """Turn WebDataset shards of images into LLaDA2.0-Uni tokens."""
+
+
+def _reporting(command: Callable[..., None]) -> Callable[..., None]:
+    """Under --json an error is an object too, so that a script always has one to parse."""
+
+    @wraps(command)
+    def call(**arguments: Any) -> None:
+        try:
+            with interruptible():
+                command(**arguments)
+        except (ShardtokError, Interrupted) as error:
+            interrupted = isinstance(error, Interrupted)
+            message = f"interrupted. {error}".strip() if interrupted else str(error)
+            log.error("%s", message)
+            if arguments.get("json"):
+                print_json({"error": message, "exit_status": error.exit_status})
+            if interrupted:
+                # A thread may be deep in the model or in a read, and would hold up the exit.
+                sys.stdout.flush()
+                os._exit(error.exit_status)
+            raise typer.Exit(error.exit_status) from None
+
+    return call
 
 
 for name in "run plan status verify report encode ingest pack export fit demo clip".split():
@@ -34,11 +74,13 @@ for name in "run plan status verify report encode ingest pack export fit demo cl
         if name == "clip":
             app.add_typer(module.app, name="clip")
         else:
-            app.command(name)(getattr(module, name))
+            app.command(name)(_reporting(getattr(module, name)))
 
 
 def main() -> None:
     start_logging()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="shardtok")
     except ShardtokError as error:

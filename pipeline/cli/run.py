@@ -12,7 +12,7 @@ from pipeline.job.options import Job
 
 
 @with_flags(Job)
-def run(job_file: JobFile = None, as_json: JsonFlag = False, **flags: Any) -> None:
+def run(job_file: JobFile = None, json: JsonFlag = False, **flags: Any) -> None:
     """Tokenize shards of images. A rerun does only what is new, changed or missing.
 
     Exit status: 0 done, 1 some shards failed, 2 the job cannot start, 3 another run is writing
@@ -20,4 +20,4 @@ def run(job_file: JobFile = None, as_json: JsonFlag = False, **flags: Any) -> No
     """
     from pipeline.execution import tokenizing
 
-    run_and_report("Tokenizing", partial(tokenizing.run, load_job(job_file, flags)), as_json)
+    run_and_report("Tokenizing", partial(tokenizing.run, load_job(job_file, flags)), json)

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from pipeline.errors import Interrupted, LeaseError, RefusedError, ShardtokError, StorageError
+from pipeline.errors import LeaseError, RefusedError, ShardtokError, StorageError
 from pipeline.execution.inline import usable_cores
 from pipeline.execution.planning import Plan
 from pipeline.execution.readying import unreceipted
@@ -73,7 +73,7 @@ class Books:
         if self._unsaved and time.monotonic() >= self._save_at:
             self._save()
 
-    def close(self, stop: ShardtokError | Interrupted | None) -> Summary:
+    def close(self, stop: ShardtokError | KeyboardInterrupt | None) -> Summary:
         """The receipts have the last word, whatever the workers reported."""
         output = self._survey.output
         try:
@@ -88,7 +88,7 @@ class Books:
         workers = {"workers": self._most_workers, "devices": sorted(devices - {None})}
         record = replace(
             self._record,
-            outcome="interrupted" if isinstance(stop, Interrupted) else outcome,
+            outcome="interrupted" if isinstance(stop, KeyboardInterrupt) else outcome,
             cause=summary.stopped or "",
             finished_at=time.time(),
             hardware={**self._record.hardware, **workers},

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from pipeline.errors import Interrupted, LeaseError, ShardtokError, StorageError, UsageError
+from pipeline.errors import LeaseError, ShardtokError, StorageError, UsageError
 from pipeline.execution.books import Books
 from pipeline.execution.inline import run_inline
 from pipeline.execution.planning import Plan
@@ -41,8 +41,8 @@ def execute(task: Task, on_progress: Callable[[Progress], None] | None = None) -
             try:
                 stop = _work(task, plan, lease, books, on_progress) if plan.todo else None
                 summary = books.close(stop)
-            except Interrupted as interruption:
-                _close_in_a_hurry(books, interruption)
+            except KeyboardInterrupt:
+                _close_in_a_hurry(books)
                 raise
     if isinstance(stop, UsageError) and not summary.shards["processed"]:
         raise stop
@@ -85,17 +85,17 @@ def _start(task: Task, plan: Plan, lease: Lease) -> Generator[News]:
     failed_before = {name for name, why in plan.why.items() if why == "failed"}
     if task.options.executor == "inline":
         return run_inline(orders, plan.todo, failed_before)
-    from pipeline.execution.cluster.pool import run_on_ray
+    from pipeline.execution.cluster import run_on_ray
 
     return run_on_ray(orders, plan.todo, failed_before)
 
 
-def _close_in_a_hurry(books: Books, interruption: Interrupted) -> None:
+def _close_in_a_hurry(books: Books) -> None:
     """Storage may be slow or away, and the receipts already say all that matters."""
 
     def close() -> None:
         with suppress(ShardtokError):
-            books.close(interruption)
+            books.close(KeyboardInterrupt("a signal ended it"))
 
     thread = threading.Thread(target=close, daemon=True)
     thread.start()

@@ -10,8 +10,9 @@ from pipeline.errors import StorageError, UsageError
 from pipeline.execution.identity import dataset_for, shards_of, stored_dataset
 from pipeline.execution.planning import Plan, compare, make_plan
 from pipeline.execution.task import Task
+from pipeline.output.ledger import Pending
 from pipeline.output.survey import Survey, in_parallel
-from pipeline.output.upkeep import recognise_copy, withdraw
+from pipeline.output.upkeep import publish, recognise_copy, withdraw
 from pipeline.shards.naming import is_excluded, source_of
 from pipeline.storage import protocol, redact
 
@@ -34,10 +35,14 @@ def ready_output(task: Task, guard: Callable[[], None]) -> Plan:
         plan = _settle_copies(task, plan, guard)
     survey, ledger = plan.survey, plan.survey.ledger
     leaving = {shard.name for shard in plan.todo} & (ledger.done.keys() | survey.files.keys())
-    if task.options.prune and ledger.input_gone:
-        log.info("Removing the output of %d shards whose input is gone.", len(ledger.input_gone))
-        leaving |= ledger.input_gone
-    withdraw(survey, leaving | unreceipted(survey), guard)
+    pruned = set(ledger.input_gone) if task.options.prune else set()
+    # Pending until their files are gone, so that after a kill these are still known to be ours.
+    ledger.pending |= {name: Pending(ledger.done[name].source, "missing") for name in pruned}
+    withdraw(survey, leaving | pruned | unreceipted(survey), guard)
+    if pruned:
+        log.info("Shards removed because their input is gone: %s.", _some(pruned))
+        ledger.pending = {name: p for name, p in ledger.pending.items() if name not in pruned}
+        publish(survey, guard)
     _warn(task, survey)
     return plan
 

@@ -47,8 +47,12 @@ class Runner:
         tracker: Tracker,
         node: str,
         end_process: Callable[[], None] | None = None,
+        logs: list[tuple[int, str]] | None = None,
     ) -> None:
-        """Where `end_process` is given, something starts the worker again."""
+        """Where `end_process` is given, something starts the worker again.
+
+        The lines that are added to `logs` go to the driver.
+        """
         self._worker, self._orders, self._tracker = worker, orders, tracker
         self._node, self._end_process = node, end_process
         self._id = secrets.token_hex(8)
@@ -57,7 +61,7 @@ class Runner:
         self._attempts: list[Attempt] = []
         self._totals: Counter[str] = Counter()
         self._counted_at = time.monotonic()
-        self.logs: list[tuple[int, str]] = []
+        self._logs = [] if logs is None else logs
 
     @property
     def attempts(self) -> list[Attempt]:
@@ -83,7 +87,7 @@ class Runner:
                 totals, attempts = self._totals.copy(), self.attempts
             for attempt in attempts:
                 totals.update(_amounts(attempt))
-            logs = [self.logs.pop(0) for _ in range(len(self.logs))]
+            logs = [self._logs.pop(0) for _ in range(len(self._logs))]
             pulse = Pulse(totals, sum(attempt.bytes_read for attempt in attempts), logs)
             if not self._tracker.report(self._id, pulse):
                 for attempt in attempts:

@@ -9,33 +9,27 @@ from contextlib import contextmanager
 
 from pipeline.errors import Interrupted
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-
-@contextmanager
-def restoring_handlers() -> Iterator[None]:
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            for number, handler in handlers.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
 
 @contextmanager
 def interruptible() -> Iterator[None]:
     """Only the first signal raises, so that a repeated one cannot cut the clean-up short."""
-    raised = False
+    received: list[int] = []
 
     def interrupt(number: int, _frame: object) -> None:
-        nonlocal raised
-        if not raised:
-            raised = True
+        received.append(number)
+        if len(received) == 1:
             raise Interrupted(number)
 
-    with restoring_handlers():
-        if threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS:
-                signal.signal(number, interrupt)
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, interrupt) for number in numbers if in_main}
+    try:
         yield
+    except BaseException as error:
+        # Libraries turn an exception that passes through them into one of their own.
+        if received and not isinstance(error, Interrupted):
+            raise Interrupted(received[0]) from None
+        raise
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -57,7 +57,7 @@ class News:
     totals: Mapping[str, float] = field(default_factory=dict)
     bytes_read: int = 0
     workers: int = 0
-    starts: int = 0
+    loading: int = 0
     stop: ShardtokError | None = None
 
 
@@ -99,14 +99,13 @@ class Tracker:
         self._pulses: dict[str, tuple[float, Pulse]] = {}
         self._last_words: dict[str, Fault] = {}
         self._starting: dict[str, str] = {}
-        self._starts = self._failed_starts = 0
+        self._failed_starts = 0
         self._alike: Counter[str] = Counter()
         self._any_done = False
         self._stop: ShardtokError | None = None
 
     @_locked
     def starting(self, actor: str, node: str) -> None:
-        self._starts += 1
         if self._starting.get(actor) == node:
             self._start_failed("its process ended while it loaded, perhaps for lack of memory")
         self._starting[actor] = node
@@ -176,7 +175,8 @@ class Tracker:
         outcomes, logs, self._outcomes, self._logs = self._outcomes, self._logs, [], []
         live = self._live_pulses()
         read = sum(pulse.bytes_read for pulse in live)
-        return News(outcomes, logs, dict(self._totals), read, len(live), self._starts, self._stop)
+        loading = len(self._starting)
+        return News(outcomes, logs, dict(self._totals), read, len(live), loading, self._stop)
 
     def _holds(self, index: int, worker: str) -> bool:
         history = self._histories.get(index)

@@ -139,7 +139,9 @@ class Storage:
         answer = tenacity.Retrying(
             retry=tenacity.retry_if_exception(faults.is_passing),
             wait=tenacity.wait_random_exponential(multiplier=0.1, max=5),
-            stop=tenacity.stop_after_delay(default if self.patience is None else self.patience),
+            stop=tenacity.stop_after_delay(default if self.patience is None else self.patience)
+            # One request that times out may use up all of a short patience.
+            & tenacity.stop_after_attempt(2 if self.patience is None else 1),
             before_sleep=before_sleep,
             reraise=True,
         )(request)

@@ -2,13 +2,17 @@
 
 import contextlib
 import os
+import secrets
 import tempfile
 from pathlib import Path
 from unittest import mock
 
 from pipeline.execution.loopback import RAY_RESOURCES, quiet_home, stay_on_loopback
+from tests.support.faults import faulty_decoder
 
 NODE = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
+# On a busy machine the raylet would give up on its agent.
+PATIENT = {"RAY_agent_register_timeout_ms": "120000"}
 
 
 class LoopbackCluster:
@@ -24,8 +28,7 @@ class LoopbackCluster:
 
     def add_node(self, **options):
         cache = os.getenv("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
-        # Test drivers are other processes, with another HOME, so they would lack a token.
-        variables = {"HOME": self.home, "HF_HOME": cache, "RAY_AUTH_MODE": "disabled"}
+        variables = {"HOME": self.home, "HF_HOME": cache, **PATIENT, **faulty_decoder()}
         with mock.patch.dict(os.environ, {**variables, **options.pop("env", {})}):
             resources = {**RAY_RESOURCES, **options.pop("resources", {})}
             return self.cluster.add_node(**NODE, resources=resources, **options)
@@ -37,6 +40,8 @@ class LoopbackCluster:
 @contextlib.contextmanager
 def ray_cluster(**head):
     stay_on_loopback()
+    # Drivers are other processes with another HOME, so the token cannot be a file there.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(16))
     with tempfile.TemporaryDirectory(prefix="ray-home-") as home:
         cluster = LoopbackCluster(quiet_home(Path(home)))
         try:

@@ -77,6 +77,7 @@ def _weed_command(folder, port, others):
         *("weed", "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
         *("-s3", f"-s3.config={folder}/s3.json", f"-s3.port={port}", "-s3.port.iceberg=0"),
         *("-volume.max=2000", "-master.volumeSizeLimitMB=64", "-volume.preStopSeconds=0"),
+        "-master.resumeState=false",
         *(f"-dir={folder}", f"-filer.localSocket={folder}/f", f"-s3.localSocket={folder}/s"),
         *(f"-{name}={number}" for name, number in zip(ports, others, strict=True)),
     ]
@@ -84,8 +85,10 @@ def _weed_command(folder, port, others):
 
 def _writable(endpoint):
     try:
-        bucket = new_bucket(endpoint).removeprefix("s3://")
-        return client(endpoint).put_object(Bucket=bucket, Key="probe", Body=b"probe")
+        for _ in range(2):
+            bucket = new_bucket(endpoint).removeprefix("s3://")
+            client(endpoint).put_object(Bucket=bucket, Key="probe", Body=b"probe")
+        return True
     except Exception:
         return False
 

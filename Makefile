@@ -1,0 +1,55 @@
+# Every target installs what it needs into .venv first. VENV=... and PYTHON=... choose others.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e
+
+.PHONY: demo install test lint test-slow test-gpu chaos bench bench-engine bench-fidelity \
+	bench-pipeline bench-gpu bench-loader bench-clip bench-plan
+
+demo: $(VENV)/.demo
+	$(BIN)/shardtok demo
+
+install: $(VENV)/.dev
+
+test: lint
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+test-slow: install
+	$(BIN)/pytest -m slow
+
+chaos: install
+	$(BIN)/python benchmarks/chaos.py --seed 1 --seed 2 --seed 3 --seed 4
+
+bench: bench-engine bench-fidelity bench-pipeline
+
+bench-engine bench-fidelity bench-pipeline bench-loader bench-plan: bench-%: install
+	$(BIN)/python benchmarks/$*.py
+
+bench-clip: install
+	$(BIN)/python benchmarks/clip_filter.py
+	$(BIN)/python benchmarks/clip_openvino.py
+
+# These two install nothing, so that they run in a GPU image with the PyTorch that it has.
+GPU_PYTHON ?= $(if $(wildcard $(VENV)/.dev),$(BIN)/python,$(PYTHON))
+
+test-gpu:
+	$(GPU_PYTHON) -m pytest tests/gpu -m gpu
+
+bench-gpu:
+	PYTHONPATH=. $(GPU_PYTHON) benchmarks/engine.py --device cuda
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and \
+		sys.exit("shardtok needs Python 3.11 or later. Name one with PYTHON=python3.11.")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[$*]'
+	touch $@

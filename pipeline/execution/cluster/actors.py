@@ -1,0 +1,146 @@
+"""The two actors: the tracker, and the one that Ray Data makes of each worker."""
+
+from __future__ import annotations
+
+import logging
+import os
+import pickle
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, cast
+
+import ray
+
+from pipeline import __version__
+from pipeline.errors import ShardtokError, UsageError
+from pipeline.execution.attempt import AbandonedError
+from pipeline.execution.cluster.nodes import Paths, check_paths, live_nodes
+from pipeline.execution.cluster.placement import Placement
+from pipeline.execution.runner import Runner
+from pipeline.execution.task import Orders, Seat
+from pipeline.execution.tracker import Tracker
+from pipeline.execution.watchdog import watch
+from pipeline.storage import redact
+
+REPORT_SECONDS = 0.5
+_ENDPOINTS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
+_WITH_ENDPOINT = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION", "AWS_REGION")
+
+
+@dataclass(frozen=True)
+class Brief:
+    """It may hold secrets, so it is no argument of an operator, which Ray would log."""
+
+    orders: bytes
+    """Pickled, since what it imports may depend on `home`."""
+    placement: Placement
+    paths: Paths
+    home: str | None
+    """The user's, where Ray was started under another."""
+    endpoint: Mapping[str, str]
+    version: str = __version__
+
+
+def own_endpoint() -> dict[str, str]:
+    """The driver's own S3 server with its keys. For AWS itself, nodes use their own roles."""
+    named = any(name in os.environ for name in _ENDPOINTS)
+    return {k: v for k, v in os.environ.items() if named and k in _ENDPOINTS + _WITH_ENDPOINT}
+
+
+class TrackerActor(Tracker):
+    def __init__(self, brief: Brief, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._brief = brief
+
+    def brief(self) -> Brief:
+        return self._brief
+
+
+class _Remote:
+    """Calls an actor's methods as if it were here."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            while True:
+                try:
+                    return ray.get(getattr(self._actor, name).remote(*arguments))
+                except ray.exceptions.ActorUnavailableError:
+                    time.sleep(1)
+                except ray.exceptions.RayError:
+                    raise AbandonedError("the driver is gone") from None
+
+        return call
+
+
+class WorkerActor:
+    def __init__(self, tracker_actor: Any) -> None:
+        context, tracker = ray.get_runtime_context(), cast(TrackerActor, _Remote(tracker_actor))
+        actor, node = context.get_actor_id(), context.get_node_id()
+        tracker.starting(actor, node)
+        try:
+            self._runner = _start(tracker, node)
+        except Exception as error:
+            if isinstance(error, UsageError):
+                tracker.stop(error)
+            else:
+                named = "" if isinstance(error, ShardtokError) else f"{type(error).__name__}: "
+                tracker.started(actor, redact(f"{named}{error}").rstrip("."))
+            raise
+        self._runner.report()
+        tracker.started(actor, None)
+        threading.Thread(target=self._keep_reporting, daemon=True).start()
+
+    def __call__(self, row: dict[str, int]) -> dict[str, int]:
+        self._runner.run(int(row["shard"]))
+        return row
+
+    def _keep_reporting(self) -> None:
+        with suppress(AbandonedError):
+            while True:
+                time.sleep(REPORT_SECONDS)
+                self._runner.report()
+        for attempt in self._runner.attempts:
+            attempt.abandoned = True
+
+
+def _start(tracker: TrackerActor, node_id: str) -> Runner:
+    brief = tracker.brief()
+    if brief.version != __version__:
+        raise UsageError(
+            f"the node {socket.gethostname()} has shardtok {__version__}, and the driver has "
+            f"{brief.version}. Install the same release on both."
+        )
+    if brief.home:
+        os.environ["HOME"] = brief.home
+    if not own_endpoint():
+        os.environ.update(brief.endpoint)
+    check_paths(brief.paths)
+    orders: Orders = pickle.loads(brief.orders)
+    logs = _collect_logs(orders.task.options.verbose)
+    node = next(node for node in live_nodes() if node.id == node_id)
+    seat = Seat("cuda" if brief.placement.gpus else "cpu", brief.placement.cores_on(node))
+    worker = orders.task.make_worker(seat)
+    runner = Runner(worker, orders, tracker, node_id, lambda: os._exit(1), logs)
+    watch(runner, orders.task.options.stall_timeout)
+    return runner
+
+
+def _collect_logs(verbose: bool) -> list[tuple[int, str]]:
+    """Our own lines reach the driver through the tracker, so that Ray's can stay off."""
+    lines: list[tuple[int, str]] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            lines.append((max(record.levelno, logging.INFO), redact(self.format(record))))
+
+    logger = logging.getLogger("pipeline")
+    logger.handlers, logger.propagate = [Collector()], False
+    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+    return lines

@@ -1,0 +1,89 @@
+"""What Ray knows of its nodes, and whether they see the job's local paths."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from pipeline.errors import UsageError
+from pipeline.execution.cluster.placement import Cluster, Node
+from pipeline.execution.task import Orders
+from pipeline.output.runs import RUNS
+from pipeline.shards.naming import Shard
+from pipeline.storage import is_local
+
+VISIBLE_WITHIN_SECONDS = 5.0
+"""A network disk may take a moment to show a new file."""
+ANSWER_SECONDS = 60.0
+
+Paths = Mapping[str, tuple[str, str]]
+"""By flag: the path as the user knows it, and a file whose presence proves that it is seen."""
+
+
+def live_nodes() -> list[Node]:
+    return [
+        Node(node["NodeID"], node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0))
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
+def live_node_ids() -> set[str]:
+    return {node.id for node in live_nodes()}
+
+
+def look_at_cluster(is_own: bool) -> Cluster:
+    most = {}
+    with suppress(Exception):  # Private to Ray. Without it, a head that has CPUs is less safe.
+        most = ray._private.state.state.get_max_resources_from_cluster_config() or {}
+    return Cluster(live_nodes(), is_own, most.get("GPU", 0) > 0)
+
+
+def on_node(node_id: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node_id, soft=False)
+
+
+def local_paths(orders: Orders, shards: Sequence[Shard]) -> Paths:
+    task = orders.task
+    paths = {flag: (path, path) for flag, path in task.paths.items()}
+    files = (shard.file.url for shard in shards if is_local(shard.file.url))
+    if example := next(filter(os.path.exists, files), None):
+        paths["the input"] = task.inputs.root, example
+    if is_local(task.output.url):
+        if "/runtime_resources/working_dir_files/" in task.output.url:
+            raise UsageError(
+                f"the output {task.output} lies in the job's working directory, which Ray removes "
+                "when the job ends. Put it on S3, or on a disk that every node mounts."
+            )
+        paths["the output"] = task.output.url, task.output.path(f"{RUNS}{orders.run}.json")
+    return paths
+
+
+def check_paths(paths: Paths) -> None:
+    deadline = time.monotonic() + VISIBLE_WITHIN_SECONDS
+    for what, (path, proof) in paths.items():
+        while not os.path.exists(proof):
+            if time.monotonic() > deadline:
+                raise UsageError(
+                    f"a worker's node ({socket.gethostname()}) cannot see {what} {path}, which the "
+                    "driver sees. Put it on S3, or on a disk that every node mounts at that path."
+                )
+            time.sleep(0.5)
+
+
+def check_paths_on(nodes: Sequence[Node], paths: Paths) -> None:
+    """A node that is slow, or joins later, checks for itself when its worker starts."""
+    check = ray.remote(num_cpus=0, max_retries=0)(check_paths)
+    calls = [check.options(scheduling_strategy=on_node(node.id)).remote(paths) for node in nodes]
+    for call in ray.wait(calls, num_returns=len(calls), timeout=ANSWER_SECONDS)[0]:
+        try:
+            ray.get(call)
+        except ray.exceptions.RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), UsageError):
+                raise cause from None
