@@ -10,6 +10,7 @@ from typer import Option
 from pipeline.cli.options import OutputArgument, given, output_and_options, with_flags
 from pipeline.cli.printing import JsonFlag
 from pipeline.job.execution import Execution
+from pipeline.job.validation import Text, option
 
 if TYPE_CHECKING:
     from pipeline.execution.summary import Summary
@@ -19,7 +20,15 @@ if TYPE_CHECKING:
 MAX_LENGTH = 2**24
 
 ToOption = Annotated[str, Option(metavar="URL", help="The folder to write, on disk or S3.")]
-with_executor_flags = with_flags(Execution, without=["gpus_per_worker"])
+
+
+class _OnCpus(Execution):
+    workers: Text | None = option(
+        None, "Workers, or MIN:MAX for an autoscaling pool. Default: one for each core.", "N"
+    )
+
+
+with_executor_flags = with_flags(_OnCpus, without=["gpus_per_worker"])
 
 
 @with_executor_flags

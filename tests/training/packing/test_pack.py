@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer
+from webdataset import WebDataset
 
 from pipeline import TokenDataset
 from pipeline.storage import Storage
 from tests.support.commands import shardtok
-from tests.support.corpus import read_tar, shard_bytes
+from tests.support.corpus import shard_bytes
 from tests.support.training import (
     OFFSET,
     PAD,
@@ -81,7 +82,9 @@ def test_unpacking_gives_back_every_grid_and_caption(tmp_path, pack):
     assert batch["input_ids"].dtype == torch.int64
     assert done.json["samples"]["written"] == 43
     assert done.json["padding_share"] == pytest.approx((batch["input_ids"] == PAD).double().mean())
-    assert b"'<u4'" in read_tar(tmp_path / "packed/00000.tar")["000000.input_ids.npy"]
+    plain = WebDataset(str(tmp_path / "packed/00000.tar"), shardshuffle=False).decode()
+    first = next(iter(plain))["input_ids.npy"]
+    assert (first.dtype, first.tolist()) == ("<u4", batch["input_ids"][0].tolist())
     recipe = json.loads((tmp_path / "packed/_meta/dataset.json").read_text())["recipe"]
     digest = hashlib.sha256((tmp_path / "text/tokenizer.json").read_bytes()).hexdigest()
     assert recipe["text_tokenizer"] == digest
