@@ -47,7 +47,7 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def call(**arguments: Any) -> None:
         try:
-            with interruptible():
+            with interruptible(ends_process=True):
                 command(**arguments)
         except (ShardtokError, Interrupted) as error:
             interrupted = isinstance(error, Interrupted)
@@ -64,7 +64,20 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-for name in "run plan status verify report encode ingest pack export fit demo clip".split():
+for name in [
+    "run",
+    "plan",
+    "status",
+    "verify",
+    "report",
+    "encode",
+    "ingest",
+    "pack",
+    "export",
+    "fit",
+    "demo",
+    "clip",
+]:
     if find_spec(f"pipeline.cli.{name}"):
         try:
             module = import_module(f"pipeline.cli.{name}")

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from typer import Exit
 
 from pipeline.cli.printing import log, print_json, progress_bar, say
 from pipeline.errors import Interrupted
+from pipeline.wording import duration
 
 if TYPE_CHECKING:
     from pipeline.execution.progress import Progress
@@ -25,7 +28,8 @@ def run_and_report(
     from pipeline.cli.summary import summary_lines
 
     try:
-        with progress_bar(label) as update:
+        # Whatever a library prints must stay out of the JSON.
+        with progress_bar(label) as update, redirect_stdout(sys.stderr):
             summary = start(lambda progress: update(progress.share, 1, _describe(progress)))
     except Interrupted as interruption:
         advice = "Finished shards are kept. Run the same command again to resume."
@@ -45,8 +49,6 @@ def run_and_report(
 
 
 def _describe(progress: Progress) -> str:
-    from pipeline.cli.summary import duration
-
     parts = [f"{progress.shards_done:,} of {progress.shards_total:,} shards"]
     if not progress.workers:
         return f"{parts[0]}, waiting for a worker"

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from pipeline.cli.printing import say
 from pipeline.execution.summary import Summary
+from pipeline.wording import counted, duration
 
 BUSY_ENOUGH = 0.9
 TELLING_SECONDS = 10.0
@@ -14,11 +15,11 @@ TELLING_SECONDS = 10.0
 FREQUENT_OVERFLOW = 0.01
 
 _NOTES = {
-    "no_caption": "samples had no caption, and were kept without a score",
-    "several_pages": "TIFF files had several pages, and gave their first",
-    "cut_short": "shards were cut short, and gave their whole samples before the cut",
-    "widened": "images overflowed the half type, and were computed again in float32",
-    "splits": "batches were split for lack of memory; a lower --token-budget avoids that",
+    "no_caption": ("sample", "without a caption, kept without a score"),
+    "several_pages": ("TIFF file", "with several pages, of which the first was taken"),
+    "cut_short": ("shard", "cut short, of which the whole samples before the cut were kept"),
+    "widened": ("image", "overflowed the half type, and went again in float32"),
+    "splits": ("split", "of a batch for lack of memory; a lower --token-budget avoids that"),
 }
 _STAGES = ("storage", "decode", "clip", "device", "write")
 
@@ -43,13 +44,6 @@ def summary_lines(summary: Summary) -> Iterator[str]:
     ):
         for number, line in enumerate(filter(None, lines)):
             yield f"{'' if number else label:<10}{line}"
-
-
-def duration(seconds: float) -> str:
-    for unit, length in (("d", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.1f} {unit}"
-    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
 
 
 def _listed(counts: Mapping[str, int]) -> str:
@@ -88,6 +82,8 @@ def _time(summary: Summary) -> Iterator[str]:
         return
     if summary.this_run:
         line, images = f"{duration(seconds['wall'])} in all", summary.this_run.get("images")
+        if "start_up" in seconds:
+            line += f", {duration(seconds['start_up'])} of it to start"
         if images and (busy := summary.device_busy):
             line += f"; at work, {images / seconds['active']:,.1f} images a second for each worker"
             line += f", with the device {busy:.0%} busy"
@@ -115,20 +111,22 @@ def _advice(summary: Summary) -> str:
 
 
 def _notes(summary: Summary) -> Iterator[str]:
-    for name, words in _NOTES.items():
+    for name, (noun, words) in _NOTES.items():
         if summary.counts[name]:
-            yield f"{summary.counts[name]:,} {words}."
+            yield f"{counted(summary.counts[name], noun)} {words}."
     if gone := summary.input_gone:
         yield (
-            f"The input of {len(gone):,} shards was removed, such as {gone[0]}. "
-            "Their output stays, unless a run has --prune."
+            f"The input of {counted(len(gone), 'shard')} was removed, such as {gone[0]}. "
+            "The output stays, unless a run has --prune."
         )
 
 
 def _warnings(summary: Summary) -> Iterator[str]:
     for name, values in summary.settings.items():
         if len(values) > 1 and not name.endswith("threads"):
-            mix = ", ".join(f"{value} ({shards:,} shards)" for value, shards in values.items())
+            mix = ", ".join(
+                f"{value} ({counted(shards, 'shard')})" for value, shards in values.items()
+            )
             yield f"Shards differ in {name}: {mix}."
     if summary.counts["widened"] > FREQUENT_OVERFLOW * summary.counts["images"]:
         wider = "bf16" if "fp16" in summary.settings.get("precision", {}) else "fp32"

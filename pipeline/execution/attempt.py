@@ -31,6 +31,8 @@ class Attempt:
         self.filtered: list[dict[str, Any]] = []
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.bytes_read = 0
+        self.samples_read = 0
+        """Counted by a worker that reads ahead of its work."""
         self.abandoned = False
         self.began_at = self.moved_at = time.monotonic()
         self._digest = hashlib.sha256()
@@ -53,6 +55,13 @@ class Attempt:
         self.bytes_read += len(data)
         self.beat()
         return data
+
+    @property
+    def bytes_done(self) -> int:
+        through = sum(self.counts[fate] for fate in ("written", "skipped", "filtered"))
+        return (
+            self.bytes_read * through // self.samples_read if self.samples_read else self.bytes_read
+        )
 
     def input_sha256(self) -> str:
         while self.read(1 << 20):

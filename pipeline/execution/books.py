@@ -39,6 +39,7 @@ class Books:
         self._totals: Mapping[str, float] = {}
         self._profiles: set[str] = set()
         self._most_workers = 0
+        self._start_up: dict[str, float] = {}
         self._logged: set[str] = set()
         self._unsaved = self._is_shut = False
         self._save_at = time.monotonic() + SAVE_SECONDS
@@ -54,6 +55,8 @@ class Books:
     def enter(self, news: News) -> None:
         ledger = self._survey.ledger
         self._totals = news.totals or self._totals
+        if news.workers and not self._most_workers:
+            self._start_up = {"seconds:start_up": time.time() - self._record.started_at}
         self._most_workers = max(self._most_workers, news.workers)
         for level, line in news.logs:
             # Every worker says the same when it starts.
@@ -111,7 +114,11 @@ class Books:
         return replace(
             summary,
             shards={**summary.shards, "processed": processed},
-            this_run={**self._totals, "seconds:wall": time.time() - self._record.started_at},
+            this_run={
+                **self._totals,
+                **self._start_up,
+                "seconds:wall": time.time() - self._record.started_at,
+            },
             stopped=str(stop) if stop else None,
             exit_status=0 if complete else 1,
         )

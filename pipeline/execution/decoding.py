@@ -60,11 +60,15 @@ class Decoders:
                         return child.prepare(sample)
                     return self._rules.prepare(sample, self._budget.admit)
 
+            def submit(sample: Sample) -> Future[Result]:
+                attempt.samples_read += 1
+                return self._pool.submit(prepare, sample)
+
             window = _Window(self._window_bytes, 1 if child else 2 * self.threads + 2)
             stack.callback(window.close)
             threading.Thread(
                 target=window.fill,
-                args=(samples, lambda sample: self._pool.submit(prepare, sample)),
+                args=(samples, submit),
                 name="read",
                 daemon=True,
             ).start()

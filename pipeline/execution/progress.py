@@ -39,7 +39,7 @@ class Meter:
         self._done_bytes += sum(self._sizes[name] for name, _ in news.outcomes)
         # Tasks that see no images, such as packing, count samples.
         images = int(news.totals.get("images") or news.totals.get("written", 0))
-        now, share = time.monotonic(), (self._done_bytes + news.bytes_read) / self._total_bytes
+        now, share = time.monotonic(), (self._done_bytes + news.bytes_done) / self._total_bytes
         share = min(1.0, share)
         if not share:  # Starting the workers says nothing about the rate.
             self._points.clear()

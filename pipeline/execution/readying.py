@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 
 from pipeline.errors import StorageError, UsageError
@@ -15,6 +15,7 @@ from pipeline.output.survey import Survey, in_parallel
 from pipeline.output.upkeep import publish, recognise_copy, withdraw
 from pipeline.shards.naming import is_excluded, source_of
 from pipeline.storage import protocol, redact
+from pipeline.wording import counted, some
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ def ready_output(task: Task, guard: Callable[[], None]) -> Plan:
     ledger.pending |= {name: Pending(ledger.done[name].source, "missing") for name in pruned}
     withdraw(survey, leaving | pruned | unreceipted(survey), guard)
     if pruned:
-        log.info("Shards removed because their input is gone: %s.", _some(pruned))
+        log.info("Shards removed because their input is gone: %s.", some(sorted(pruned)))
         ledger.pending = {name: p for name, p in ledger.pending.items() if name not in pruned}
         publish(survey, guard)
     _warn(task, survey)
@@ -48,7 +49,7 @@ def ready_output(task: Task, guard: Callable[[], None]) -> Plan:
 
 
 def unreceipted(survey: Survey) -> set[str]:
-    """Shards of ours whose files no receipt vouches for. Other people's files are not among them."""
+    """Our shards whose files no receipt vouches for. Other people's files are not among them."""
     ours = survey.ledger.pending.keys() | survey.receipts.keys()
     return (survey.files.keys() & ours) - survey.ledger.done.keys()
 
@@ -57,7 +58,7 @@ def _settle_copies(task: Task, plan: Plan, guard: Callable[[], None]) -> Plan:
     survey, ledger = plan.survey, plan.survey.ledger
     unsure = {shard.name: shard for shard in plan.unsure}
     names = sorted((unsure.keys() | survey.copied) - ledger.pending.keys())
-    log.info("%d shards have new versions of their old size. Comparing checksums.", len(names))
+    log.info("Hashing %s with a new version and the old size.", counted(len(names), "shard"))
 
     def settle(name: str) -> None:
         same_input = None
@@ -83,7 +84,7 @@ def _warn(task: Task, survey: Survey) -> None:
     if inputs.unfinished:
         log.warning(
             "Left for the next run, as img2dataset is still writing them (no _stats.json): %s.",
-            _some([redact(url) for url in inputs.unfinished]),
+            some([redact(url) for url in inputs.unfinished]),
         )
     if task.options.exclude:
         urls = [*(file.url for file in inputs.files), *inputs.missing, *inputs.unfinished]
@@ -95,10 +96,5 @@ def _warn(task: Task, survey: Survey) -> None:
         log.warning(
             "%s holds files that shardtok did not write. They stay, outside the indexes: %s.",
             task.output,
-            _some(foreign),
+            some(sorted(foreign)),
         )
-
-
-def _some(names: Collection[str]) -> str:
-    first = ", ".join(sorted(names)[:3])
-    return first + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

@@ -88,7 +88,7 @@ class Runner:
             for attempt in attempts:
                 totals.update(_amounts(attempt))
             logs = [self._logs.pop(0) for _ in range(len(self._logs))]
-            pulse = Pulse(totals, sum(attempt.bytes_read for attempt in attempts), logs)
+            pulse = Pulse(totals, sum(attempt.bytes_done for attempt in attempts), logs)
             if not self._tracker.report(self._id, pulse):
                 for attempt in attempts:
                     attempt.abandoned = True

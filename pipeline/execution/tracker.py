@@ -43,7 +43,7 @@ class Pulse:
 
     totals: Mapping[str, float]
     """Since it started: counts, and seconds by stage under `seconds:STAGE`."""
-    bytes_read: int
+    bytes_done: int
     """Of the shards that it has in flight."""
     logs: Sequence[tuple[int, str]] = ()
 
@@ -55,7 +55,7 @@ class News:
     outcomes: Sequence[tuple[str, Tally | Fault]] = ()
     logs: Sequence[tuple[int, str]] = ()
     totals: Mapping[str, float] = field(default_factory=dict)
-    bytes_read: int = 0
+    bytes_done: int = 0
     workers: int = 0
     loading: int = 0
     stop: ShardtokError | None = None
@@ -174,7 +174,7 @@ class Tracker:
     def news(self) -> News:
         outcomes, logs, self._outcomes, self._logs = self._outcomes, self._logs, [], []
         live = self._live_pulses()
-        read = sum(pulse.bytes_read for pulse in live)
+        read = sum(pulse.bytes_done for pulse in live)
         loading = len(self._starting)
         return News(outcomes, logs, dict(self._totals), read, len(live), loading, self._stop)
 

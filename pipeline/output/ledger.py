@@ -79,7 +79,7 @@ class Ledger:
     def load(cls, output: Output) -> Ledger:
         ledger = cls()
         try:
-            for line in gzip.open(io.BytesIO(output.storage.read(output.path(LEDGER)))):
+            for line in gzip.GzipFile(fileobj=io.BytesIO(output.storage.read(output.path(LEDGER)))):
                 row = json.loads(line)
                 if "done" in row:
                     ledger.done[row["shard"]] = _tally(row["done"])

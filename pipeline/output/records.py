@@ -1,4 +1,4 @@
-"""Records as JSON. Readers ignore keys that they do not know, so that later releases can add some."""
+"""Records as JSON. Readers ignore keys that they do not know, so later releases can add some."""
 
 from __future__ import annotations
 

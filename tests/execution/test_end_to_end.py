@@ -12,7 +12,7 @@ import pipeline
 from pipeline.images.views import parse_views
 from tests.support.commands import shardtok
 from tests.support.corpus import make_corpus, read_tar, shard_bytes
-from tests.support.s3 import SECRET, download, new_bucket, upload
+from tests.support.s3 import KEY, SECRET, download, new_bucket, upload
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def written(tmp_path_factory, tiny_model, s3_endpoint):
     make_corpus(folder / "in", shards=2)
     (folder / "job.yaml").write_text(
         f"input: {upload(folder / 'in', bucket + '/in')}\noutput: {bucket}/out\n"
-        f"model: {tiny_model}\nworkers: 1\nstorage_options:\n  output: {{secret: {SECRET}}}\n"
+        f"model: {tiny_model}\nworkers: 1\nstorage_options:\n  output: {{key: {KEY}, secret: {SECRET}}}\n"
     )
     done = shardtok("run", folder / "job.yaml", "--workers", "2", "--cpus-per-worker", 1, "--json")
     assert done.returncode == 0, done.stderr

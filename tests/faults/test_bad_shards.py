@@ -50,7 +50,7 @@ def test_allow_truncated_keeps_the_whole_samples_before_the_cut(job, corpus, out
     (corpus / "cut.tar").write_bytes(WHOLE[: FOURTH_SAMPLE + 700])
     summary = job(allow_truncated=True)
     assert {name[:7] for name in read_tar(out / "cut.tar")} == {"0090000", "0090001", "0090002"}
-    assert "1 shards were cut short" in "\n".join(summary_lines(summary))
+    assert "1 shard cut short" in "\n".join(summary_lines(summary))
 
 
 def with_corrupt_images(count):

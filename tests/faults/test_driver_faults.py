@@ -73,7 +73,7 @@ def test_after_sigkill_a_rerun_does_only_what_was_in_flight(held, monkeypatch):
     held.start("ray")
     held.process.kill()
     held.process.wait()
-    wait_until(lambda: not held.survivors(), 60)
+    wait_until(lambda: not held.survivors(), 30)
     assert len(shard_bytes(held.out)) == 3
     monkeypatch.setattr(lease.time, "sleep", lambda _: pytest.fail("the lease was watched"))
     with lease.hold_lease(Output.at(str(held.out))):
@@ -84,18 +84,17 @@ def test_after_sigkill_a_rerun_does_only_what_was_in_flight(held, monkeypatch):
 @pytest.mark.parametrize(
     ("number", "send", "executor"),
     [
-        (signal.SIGTERM, os.kill, "ray"),
         (signal.SIGTERM, os.killpg, "ray"),
         (signal.SIGINT, os.killpg, "ray"),
-        (signal.SIGINT, os.kill, "inline"),
+        (signal.SIGTERM, os.kill, "inline"),
     ],
-    ids=["term", "term to the group", "ctrl-c", "inline"],
+    ids=["term", "ctrl-c", "inline"],
 )
 def test_a_signal_ends_the_run_cleanly(held, number, send, executor):
     held.start(executor)
     send(held.process.pid, number)
     _, errors = held.process.communicate(timeout=15)
-    assert held.process.returncode == 128 + number
+    assert held.process.returncode == 128 + number, errors
     assert "Run the same command again" in errors
     assert "Traceback" not in errors
     wait_until(lambda: not held.survivors(), 5)

@@ -8,6 +8,7 @@ import pytest
 
 from pipeline.errors import UsageError
 from tests.support.cluster import ray_cluster
+from tests.support.commands import wait_until
 from tests.support.corpus import sample_members, shard_bytes, write_tar
 from tests.support.faults import marked, visitors
 
@@ -23,6 +24,7 @@ def cluster(head):
     yield head
     for node in list(head.cluster.worker_nodes):
         head.remove_node(node)
+    wait_until(lambda: sum(node["Alive"] for node in head.cluster.global_state.node_table()) == 1)
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from pipeline.execution.loopback import RAY_RESOURCES, quiet_home, stay_on_loopb
 from tests.support.faults import faulty_decoder
 
 NODE = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
-# On a busy machine the raylet would give up on its agent.
-PATIENT = {"RAY_agent_register_timeout_ms": "120000"}
+# A node that refuses connections is known to be lost within a second, and not twenty.
+HEALTH = {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "200"}
 
 
 class LoopbackCluster:
@@ -28,7 +28,7 @@ class LoopbackCluster:
 
     def add_node(self, **options):
         cache = os.getenv("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
-        variables = {"HOME": self.home, "HF_HOME": cache, **PATIENT, **faulty_decoder()}
+        variables = {"HOME": self.home, "HF_HOME": cache, **HEALTH, **faulty_decoder()}
         with mock.patch.dict(os.environ, {**variables, **options.pop("env", {})}):
             resources = {**RAY_RESOURCES, **options.pop("resources", {})}
             return self.cluster.add_node(**NODE, resources=resources, **options)

@@ -1,89 +1,103 @@
-"""Joins a Ray cluster, or starts one on this machine that ends with the run."""
+"""Joins a Ray cluster, or a Ray of this run's own."""
 
 from __future__ import annotations
 
 import logging
 import os
 import secrets
-import site
+import signal
 import socket
 import sys
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Any
 from unittest import mock
 
 from pipeline.errors import UsageError
-from pipeline.execution.loopback import RAY_ENVIRONMENT, RAY_RESOURCES, quiet_home
+from pipeline.execution import signals
+from pipeline.execution.cluster.local import local_ray
+from pipeline.execution.loopback import RAY_ENVIRONMENT
 from pipeline.job.execution import Execution
 from pipeline.storage import redact
 
-OBJECT_STORE_BYTES = 200 << 20
-"""Only the shards' numbers pass through it."""
 CONNECT_SECONDS = 10
-_QUIET = {
-    "RAY_BACKEND_LOG_LEVEL": "fatal",
-    "RAY_DATA_LOG_LEVEL": "CRITICAL",
-    "RAY_SCHEDULER_EVENTS": "0",
-}
+_QUIET = {"RAY_BACKEND_LOG_LEVEL": "fatal", "RAY_DATA_LOG_LEVEL": "CRITICAL"}
 
 
 @contextmanager
 def connected(options: Execution) -> Iterator[bool]:
-    """Yields whether the cluster is this run's own. A program's open connection is used as it is."""
+    """Yields whether the cluster is this run's own. A program's open connection is kept."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield False
         return
     address = options.address or os.environ.get("RAY_ADDRESS") or "local"
+    variables = {} if options.verbose else _QUIET
     with ExitStack() as stack:
-        if address == "local":
-            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardtok-ray-"))
-            variables = {
-                **RAY_ENVIRONMENT,
-                "HOME": quiet_home(Path(home)),
-                "PYTHONUSERBASE": site.getuserbase(),
-                "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            }
-            settings = {
-                "resources": dict(RAY_RESOURCES),
-                "include_dashboard": False,
-                "object_store_memory": OBJECT_STORE_BYTES,
-                "_node_ip_address": "127.0.0.1",
-            }
+        if is_own := address == "local":
+            token = secrets.token_hex(32)
+            wait_for_address = stack.enter_context(local_ray(token, options.verbose))
+            variables = {**variables, **RAY_ENVIRONMENT, "RAY_AUTH_TOKEN": token}
         else:
             _check_address(address)
-            variables, settings = {}, {}
-        stack.callback(_shut_down)
-        _init(address, variables, settings, options.verbose)
-        yield address == "local"
+        with mock.patch.dict(os.environ, variables):
+            import ray.data  # noqa: F401  (It takes seconds, as starting Ray does.)
+
+            if not options.verbose:
+                # Ray prints what befalls nodes and actors, whatever `log_to_driver` says.
+                stack.enter_context(mock.patch("ray._private.worker.print_to_stdstream"))
+            stack.callback(_disconnect)
+            _join(wait_for_address() if is_own else address, options.verbose)
+        yield is_own
 
 
-def _init(address: str, variables: Mapping[str, str], settings: Any, verbose: bool) -> None:
-    with mock.patch.dict(os.environ, {**({} if verbose else _QUIET), **variables}):
-        import ray
-        import ray.data
+def _join(address: str, verbose: bool) -> None:
+    import ray
 
+    _forget_token()
+    try:
+        with _keeping_our_handler(), ExitStack() as stack:
+            if not verbose:
+                stack.enter_context(_muted_stderr())
+            level = logging.INFO if verbose else logging.CRITICAL
+            ray.init(address, log_to_driver=verbose, logging_level=level)
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise UsageError(f"cannot join the Ray cluster {redact(address)}: {cause}") from None
+
+
+def _disconnect() -> None:
+    # A thread that is still inside Ray when it shuts down ends the process with status 1.
+    if not signals.process_is_ending():
+        with _keeping_our_handler():
+            sys.modules["ray"].shutdown()
+        _forget_token()
+
+
+def _forget_token() -> None:
+    """Ray reads it once for each process, but another cluster has another."""
+    sys.modules["ray"]._raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _keeping_our_handler() -> Iterator[None]:
+    """Ray's handlers, in Python and in C++, would end the process with the lease still held."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with mock.patch("ray._private.utils.set_sigterm_handler"):
+            yield
+    finally:
+        if handler is not None and signals.in_main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _muted_stderr() -> Iterator[None]:
+    """For the lines that Ray's C++ prints before it has read its log level."""
+    with open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as original:
+        os.dup2(nowhere.fileno(), 2)
         try:
-            # Ray's own handler would end the process on SIGTERM, with the lease still held.
-            with mock.patch("ray._private.utils.set_sigterm_handler"):
-                ray.init(
-                    address,
-                    log_to_driver=verbose,
-                    logging_level=logging.INFO if verbose else logging.CRITICAL,
-                    **settings,
-                )
-        except Exception as error:
-            what = "start Ray" if address == "local" else f"join the Ray cluster {redact(address)}"
-            raise UsageError(f"cannot {what}: {' '.join(str(error).split())}") from None
-
-
-def _shut_down() -> None:
-    if ray := sys.modules.get("ray"):
-        ray.shutdown()
-        # The next cluster of this process has another token.
-        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+            yield
+        finally:
+            os.dup2(original.fileno(), 2)
 
 
 def _check_address(address: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline.job.execution import Execution
+from pipeline.wording import counted
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,9 @@ class Cluster:
         return sum(node.gpus for node in self.nodes)
 
     def __str__(self) -> str:
-        what = "this machine" if self.is_own else f"the cluster of {len(self.nodes)} nodes"
+        what = (
+            "this machine" if self.is_own else f"the cluster of {counted(len(self.nodes), 'node')}"
+        )
         most = max(self.nodes, key=lambda node: (node.gpus, node.cpus))
         largest = f", at most {_amounts(most.gpus, most.cpus)} on one" if self.nodes[1:] else ""
         return f"{what} has {_amounts(self.gpus, self.cpus)}{largest}"
@@ -61,7 +64,7 @@ class Placement:
     def shortage(self, cluster: Cluster) -> str:
         way_out = "Pass --gpus-per-worker 0 to use CPUs" if self.gpus > cluster.gpus else ""
         return (
-            f"{self.least} workers are asked for, each with {_amounts(self.gpus, self.cpus)}, but "
+            f"The job asks for {counted(self.least, 'worker')}, each with {_amounts(self.gpus, self.cpus)}, but "
             f"{cluster}. {way_out or 'See --workers and --cpus-per-worker'}."
         )
 
@@ -98,10 +101,12 @@ def _divide_cores(cluster: Cluster, workers: int) -> float:
     for cores in range(int(max(node.cpus for node in cluster.nodes)), 0, -1):
         if sum(node.cpus // cores for node in cluster.nodes) >= workers:
             return cores
-    if not cluster.cpus or not cluster.is_own and workers > 4 * cluster.cpus:
+    # More workers than cores share them, unless they are so many that nodes must be to come.
+    if not cluster.is_own and workers > 4 * cluster.cpus:
         return 1
     return max(0.001, math.floor(1000 / math.ceil(workers / cluster.cpus)) / 1000)
 
 
 def _amounts(gpus: float, cpus: float) -> str:
-    return f"{gpus:g} GPUs" + (f" and {cpus:g} CPUs" if cpus else "")
+    gpu, cpu = (f"{n:g} {unit}{'s' * (n != 1)}" for n, unit in ((gpus, "GPU"), (cpus, "CPU")))
+    return f"{gpu} and {cpu}" if cpus else gpu

@@ -1,0 +1,46 @@
+"""The job around the model: does the device wait, does it scale, and what does it hold in memory?
+
+Except in `stock`, the device is simulated: a stand-in holds a lock and sleeps for each token.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+if not __package__:  # Run as a script, this file would hide the package `pipeline`.
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from benchmarks.flow import busy, memory, planning, sizing, stock
+from benchmarks.flow.workload import in_new_process, make_model
+from pipeline.execution.loopback import stay_on_loopback
+
+MEASURES = {
+    "busy": busy.across_shards,
+    "scaling": busy.over_nodes,
+    "stock": stock.compare,
+    "memory": memory.by_shard_size,
+    "planning": planning.by_shard_count,
+    "idle": planning.idle_requests,
+    "sizing": sizing.cores_for_a_gpu,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", choices=MEASURES, help="Repeatable.")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    stay_on_loopback()
+    with tempfile.TemporaryDirectory(prefix="shardtok-bench-") as scratch:
+        model = in_new_process(make_model, Path(scratch, "model"))
+        for name in arguments.only or MEASURES:
+            print(f"\n## {name}\n\n{MEASURES[name].__doc__}", flush=True)
+            with tempfile.TemporaryDirectory(dir=scratch) as folder:
+                MEASURES[name](Path(folder), model, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
