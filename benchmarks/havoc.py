@@ -41,6 +41,7 @@ class Havoc:
         self._model, self._job, self._log = model, folder / "job.yaml", folder / "log"
         self._started: list[subprocess.Popen[bytes]] = []
         self._expected = {0}
+        self.driver: subprocess.Popen[bytes]
         folder.mkdir()
         self._job.write_text(json.dumps({"storage_options": proxy.options}))
         proxy.latency = 0.05

@@ -93,5 +93,5 @@ def _idle(corpus: Path | str, output: Path | str, model: Path) -> tuple[float, f
     start = time.perf_counter()
     if simulate(input=corpus, output=output, model=model).shards["processed"]:
         raise SystemExit("the rerun had work to do")
-    loaded = [name for name in ("torch", "ray") if name in sys.modules]
+    loaded: list[str] = [name for name in ("torch", "ray") if name in sys.modules]
     return time.perf_counter() - start, peak_megabytes(), loaded

@@ -132,7 +132,7 @@ def _under(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _skip_examples(survey: Survey, reasons: Sequence[str]) -> dict[str, dict[str, Any]]:
-    examples = {}
+    examples: dict[str, dict[str, Any]] = {}
     with suppress(StorageError):
         for reason in reasons:
             if found := survey.example(f"skipped:{reason}"):

@@ -58,8 +58,9 @@ class Execution(Options):
 
     @field_validator("workers")
     @classmethod
-    def _check_workers(cls, text: str) -> str:
-        _pool_size(text)
+    def _check_workers(cls, text: str | None) -> str | None:
+        if text is not None:
+            _pool_size(text)
         return text
 
     @property

@@ -52,7 +52,9 @@ Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 
 
 class Options(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True
+    )
 
     def __init__(self, /, **values: Any) -> None:
         known = type(self).model_fields

@@ -43,7 +43,7 @@ class Spool:
         if path in self._spans or ".." in path.split("/") or self._kind.owner(path) != self._shard:
             raise ShardError("bad_name", f"{path!r} is no new file of {self._shard}")
         start = self._file.tell()
-        writer = io.BufferedWriter(_Appender(self._file), 1 << 16)
+        writer = io.BufferedWriter(cast(io.RawIOBase, _Appender(self._file)), 1 << 16)
         yield cast(BinaryIO, writer)
         writer.flush()
         self._spans[path] = start, self._file.tell()

@@ -100,6 +100,6 @@ class Ledger:
                 ("pending", self.pending),
                 ("input_gone", gone),
             ):
-                for shard in sorted(rows):  # type: ignore[call-overload]
-                    file.write(to_json({"shard": shard, part: rows[shard]}))  # type: ignore[index]
+                for shard in sorted(rows):
+                    file.write(to_json({"shard": shard, part: rows[shard]}))
         output.put_if_changed(LEDGER, buffer.getvalue(), guard)

@@ -23,7 +23,8 @@ def written(tmp_path_factory, tiny_model, s3_endpoint):
     make_corpus(folder / "in", shards=2)
     (folder / "job.yaml").write_text(
         f"input: {upload(folder / 'in', bucket + '/in')}\noutput: {bucket}/out\n"
-        f"model: {tiny_model}\nworkers: 1\nstorage_options:\n  output: {{key: {KEY}, secret: {SECRET}}}\n"
+        f"model: {tiny_model}\nworkers: 1\n"
+        f"storage_options:\n  output: {{key: {KEY}, secret: {SECRET}}}\n"
     )
     done = shardtok("run", folder / "job.yaml", "--workers", "2", "--cpus-per-worker", 1, "--json")
     assert done.returncode == 0, done.stderr

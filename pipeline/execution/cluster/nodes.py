@@ -39,7 +39,7 @@ def live_node_ids() -> set[str]:
 
 
 def look_at_cluster(is_own: bool) -> Cluster:
-    most = {}
+    most: dict[str, int] = {}
     with suppress(Exception):  # Private to Ray. Without it, a head that has CPUs is less safe.
         most = ray._private.state.state.get_max_resources_from_cluster_config() or {}
     return Cluster(live_nodes(), is_own, most.get("GPU", 0) > 0)

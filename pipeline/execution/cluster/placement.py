@@ -64,8 +64,9 @@ class Placement:
     def shortage(self, cluster: Cluster) -> str:
         way_out = "Pass --gpus-per-worker 0 to use CPUs" if self.gpus > cluster.gpus else ""
         return (
-            f"The job asks for {counted(self.least, 'worker')}, each with {_amounts(self.gpus, self.cpus)}, but "
-            f"{cluster}. {way_out or 'See --workers and --cpus-per-worker'}."
+            f"The job asks for {counted(self.least, 'worker')}, each with "
+            f"{_amounts(self.gpus, self.cpus)}, but {cluster}. "
+            f"{way_out or 'See --workers and --cpus-per-worker'}."
         )
 
 
