@@ -52,10 +52,14 @@ available_node_types:
       BlockDeviceMappings: *disk
       MetadataOptions: {HttpTokens: required}
 
-# Nodes get the libraries alone. The code comes with each job, as its working directory.
+# Only the libraries are installed. The code comes with each job, as its working directory, and the
+# copy here is the one that a scheduled job submits from the head.
 file_mounts:
   /opt/shardtok/pyproject.toml: ./pyproject.toml
   /opt/shardtok/constraints.txt: ./constraints.txt
+  /opt/shardtok/pipeline: ./pipeline
+  /opt/shardtok/jobs: ./jobs
+rsync_exclude: ["**/__pycache__"]
 
 setup_commands:
   - uv pip install --system --no-cache -r /opt/shardtok/pyproject.toml -c /opt/shardtok/constraints.txt
