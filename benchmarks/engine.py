@@ -51,6 +51,7 @@ def main() -> None:
     parser.add_argument("--token-budget", type=int)
     parser.add_argument("--views", nargs="+", default=VIEWS, choices=VIEWS)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-baseline", action="store_true", help="leave transformers out")
     options = parser.parse_args()
     logging.basicConfig(format="%(levelname)s: %(message)s")
     try:
@@ -83,9 +84,9 @@ def measure(model: Path, device: torch.device, options: argparse.Namespace) -> N
     print(", ".join(f"{key} {value}" for key, value in engine.details.items()))
     print(f"start-up {start_up:.1f} s, peak memory {peak_bytes(device) / 1e9:.2f} GB")
     print(f"median (lowest–highest) of {options.rounds} rounds")
-    baselines = load_baselines(model, engine)
-    columns = [compare(engine, baselines, images, options.rounds) for images in workloads.values()]
-    print_table(["", *workloads], [[row, *(each[row] for each in columns)] for row in columns[0]])
+    baselines = {} if options.no_baseline else load_baselines(model, engine)
+    for view, images in workloads.items():
+        print_table([view, ""], compare(engine, baselines, images, options.rounds).items())
     print(f"\nrecompilations after start-up: {compiled_graphs() - graphs}")
     if device.type == "cuda":
         kernels = attention_rates(engine, options.rounds)
@@ -139,10 +140,13 @@ def compare(
 
 
 def run_engine(engine: Engine, images: Images) -> float:
-    """From two threads, as a worker calls it."""
+    """As a worker calls it: for a GPU, a second thread copies the next batch meanwhile."""
     batches = batches_within(images, engine.config.patch_size, engine.token_budget)
-    with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(engine.encode_pixels, batches))
+    if engine.device.type == "cuda":
+        with ThreadPoolExecutor(2) as pool:
+            results = list(pool.map(engine.encode_pixels, batches))
+    else:
+        results = [engine.encode_pixels(batch) for batch in batches]
     if any(result.widened or result.splits for result in results):
         print("note: a batch overflowed or was split, which slows this round")
     return count_flops(engine, images)

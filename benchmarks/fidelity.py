@@ -97,7 +97,7 @@ def measure(source: ModelSource, device: torch.device, images: Images) -> float:
             shortlisted, unsettled = through_the_shortlist(source, engine, images)
         del engine
     truth = alone["fp32"]
-    rows = [
+    rows: list[tuple[object, ...]] = [
         (f"shardtok, {p}", agree(batched[p], truth), agree(batched[p], alone[p]), widened[p])
         for p in PRECISIONS
     ]
