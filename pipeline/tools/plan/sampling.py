@@ -95,7 +95,9 @@ def draw_shards(shards: Sequence[Shard], most: int) -> dict[Shard, float]:
     if len(shards) <= most:
         return dict.fromkeys(shards, 1.0)
     # Shards of like size and name are alike, and one is drawn from each stretch of this order.
-    ordered = sorted(shards, key=lambda shard: (shard.file.size.bit_length(), shard.name))
+    ordered = sorted(
+        shards, key=lambda shard: (int(math.log(shard.file.size + 1, 1.05)), shard.name)
+    )
     all_bytes = sum(shard.file.size + 1 for shard in shards)
     chance = random.Random(0)
     weights: dict[Shard, float] = {}
@@ -134,9 +136,12 @@ class _Walk:
         sums, stop = self._count(0, size, leading, from_first=True)
         if stop is not None:
             width = max(LEAST_WINDOW, SAMPLES_IN_A_WINDOW * stop / leading)
-            # Finer towards the ends, where a sorted shard has many samples in few bytes.
+            # Finer towards the ends, and more so at the start: in a shard that is sorted by size,
+            # many samples lie in few bytes there.
             shares = [(1 - math.cos(math.pi * n / windows)) / 2 for n in range(windows + 1)]
-            for start, end in pairwise(stop + round(share * (size - stop)) for share in shares):
+            edges = [stop + round(share * (size - stop)) for share in shares]
+            edges.insert(1, math.isqrt(stop * edges[1]))
+            for start, end in pairwise(edges):
                 sums.update(self._stretch(start, end, width))
         return sums
 

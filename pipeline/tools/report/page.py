@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from pipeline import __version__
 from pipeline.execution.summary import Summary, summarize
+from pipeline.job.validation import flag_name
 from pipeline.output.layout import Output
 from pipeline.output.survey import take_survey
 from pipeline.storage import Storage
@@ -73,7 +75,7 @@ def make_report(output: Output, inputs: Storage) -> Report:
         counts=summary.counts,
         seconds=Counter(summary.seconds),
         throughput=throughput(tallies),
-        reasons=_reasons(summary),
+        reasons=_reasons(summary, dataset.recipe),
         receipts=receipts,
         shapes=histograms["grids"],
         most_shapes=MOST_SHAPES,
@@ -109,7 +111,7 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html.jinja")
 
 
-def _reasons(summary: Summary) -> list[Reason]:
+def _reasons(summary: Summary, recipe: Mapping[str, Any]) -> list[Reason]:
     examples = {f["reason"]: f"{f['shard']}: {f['detail']}" for f in reversed(summary.failed)}
     failures = Counter(failure["reason"] for failure in summary.failed).most_common(MOST_REASONS)
     reasons = [Reason("failed", reason, count, examples[reason]) for reason, count in failures]
@@ -117,4 +119,9 @@ def _reasons(summary: Summary) -> list[Reason]:
         row = summary.skip_examples.get(reason)
         example = f"{row['shard']}, sample {row['key']}: {row['detail']}" if row else ""
         reasons.append(Reason("skipped", reason, count, example))
-    return reasons + [Reason("filtered", *item, "") for item in summary.reasons("filtered").items()]
+    for reason, count in summary.reasons("filtered").items():
+        option = "min_clip_score" if reason == "clip_score" else reason
+        reasons.append(
+            Reason("filtered", reason, count, f"{flag_name(option)} {recipe.get(option)}")
+        )
+    return reasons

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pipeline.tools.report.charts import Chart, Column, column_chart, percent, round_step
 
-SHARES_TO_DROP = 0.05, 0.1, 0.25, 0.5
+SHARES_TO_DROP = 0.1, 0.25, 0.5
 
 
 @dataclass(frozen=True)

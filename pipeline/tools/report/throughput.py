@@ -21,7 +21,6 @@ class Throughput:
     chart: Chart
     seconds: float
     pauses: int
-    first: float
     last: float
 
 
@@ -47,7 +46,7 @@ def throughput(tallies: Iterable[Tally]) -> Throughput | None:
     ]
     marks = sorted({round(100 * start / seconds) for start in starts[is_pause]})
     chart = column_chart("Samples written a second", columns, _ticks(seconds), compact, marks)
-    return Throughput(chart, seconds, int(is_pause.sum()), spans[0][0], max(s[1] for s in spans))
+    return Throughput(chart, seconds, int(is_pause.sum()), max(s[1] for s in spans))
 
 
 def _ticks(seconds: float) -> list[tuple[float, str]]:

@@ -21,10 +21,12 @@ class GoneInputs:
     """Why the inputs could not be listed just now. `shards` is then what the last run saw."""
 
 
-def find_gone_inputs(survey: Survey, storage: Storage) -> GoneInputs:
+def find_gone_inputs(
+    survey: Survey, storage: Storage, seconds: float = LISTING_SECONDS
+) -> GoneInputs:
     """Never fails or waits long, since an operator's machine often cannot reach the inputs."""
     known = sorted(survey.ledger.input_gone & survey.ledger.done.keys())
-    answers = [GoneInputs(known, f"no answer within {LISTING_SECONDS:g} s")]
+    answers = [GoneInputs(known, f"no answer within {seconds:g} s")]
 
     def look() -> None:
         try:
@@ -35,7 +37,7 @@ def find_gone_inputs(survey: Survey, storage: Storage) -> GoneInputs:
     # A daemon, because a hung mount must not keep the command from ending.
     thread = threading.Thread(target=look, name="list inputs", daemon=True)
     thread.start()
-    thread.join(LISTING_SECONDS)
+    thread.join(seconds)
     return answers[-1]
 
 

@@ -47,7 +47,7 @@ class Books:
         survey = self.survey
         published = {*self.stored.done, *(self.indexes.get(INDEX) or ())}
         for shard in sorted({*published, *survey.files, *survey.receipts} - {*survey.ledger.done}):
-            if mid_run and shard in self.stored.pending and shard not in published:
+            if mid_run and shard not in published:
                 continue
             if shard not in survey.files:
                 yield Fault(shard, "missing", "it was written, and is no longer there")

@@ -1,0 +1,120 @@
+import io
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from pipeline.model.config import TokenizerConfig
+from tests.support.corpus import image_bytes, sample_members, write_tar
+from tests.support.operating import call, snapshot, tokenize
+
+
+@pytest.fixture
+def plan(corpus, tiny_model):
+    def plan(*more, model=tiny_model):
+        output = corpus.with_name("tokens")
+        return call("plan", "--input", corpus, "--output", output, "--model", model, *more)
+
+    return plan
+
+
+def noise(format, size, **options):
+    pixels = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"view": ["a=square:64", "b=bucket:128"], "min_side": 100, "drop": "json"}],
+)
+def test_a_small_corpus_is_foretold_exactly(plan, corpus, tiny_model, options):
+    members = {f"{kind}.{kind}": noise(kind, (90, 170)) for kind in ("png", "webp", "gif", "avif")}
+    members |= {
+        "late_size.jpg": noise("JPEG", (130, 200), icc_profile=bytes(200_000)),
+        "last_directory.tif": noise("TIFF", (200, 120), compression="tiff_lzw"),
+        "x" * 150 + ".left.jpg": image_bytes(),
+        "x" * 150 + ".right.jpg": image_bytes(),
+        "junk.jpg": b"junk",
+        "text.txt": b"no image",
+    }
+    for suffix in ("", ".gz", ".xz"):
+        write_tar(corpus / f"mixed{suffix[1:]}.tar{suffix}", members, f"w:{suffix[1:]}")
+    flags = [
+        f"--{key.replace('_', '-')}={each}"
+        for key, value in options.items()
+        for each in (value if isinstance(value, list) else [value])
+    ]
+    before = snapshot(corpus.parent)
+    planned = plan("--json", *flags).json
+    assert snapshot(corpus.parent) == before
+    assert planned["shards"] == {"total": 7, "done": 0, "failed": 0, "pending": 7, "processed": 0}
+
+    output = tokenize(corpus, tiny_model, **options)
+    estimate, truth = planned["estimate"], call("status", output, "--json").json
+    assert estimate["tokens"] == truth["tokens"]
+    assert [estimate[n] for n in ("samples", "skipped", "filtered")] == [*truth["samples"].values()]
+    written = sum(path.stat().st_size for path in output.glob("*.tar"))
+    assert 0 <= written - estimate["output_bytes"] < 7 * 12_000  # each tar's closing record
+
+
+def test_each_shard_to_do_has_its_reason(plan, corpus, tiny_model):
+    (corpus / "page.tar").write_text("<html>")
+    output = tokenize(corpus, tiny_model)
+    write_tar(corpus / "00000.tar", sample_members(9, 1))
+    write_tar(corpus / "late.tar", sample_members(8, 2))
+    (output / "00001.tar").unlink()
+    (corpus / "00002.tar").touch()
+    before, done = snapshot(output), plan("--json")
+    why = {"00000.tar": "changed", "00001.tar": "missing", "late.tar": "new", "page.tar": "failed"}
+    assert (done.returncode, done.json["todo"]) == (0, why)
+    assert done.json["estimate"]["samples"] == 1 + 6 + 2
+    assert "cannot be read, such as page.tar" in done.stderr
+    assert "1 finished shard have a new version" in done.stderr
+    assert "1 changed: 00000.tar" in plan().stdout
+    assert snapshot(output) == before
+
+
+def test_with_nothing_to_do_nothing_is_estimated(plan, corpus, tiny_model):
+    tokenize(corpus, tiny_model)
+    estimate = plan("--json", "--gpu-price", 2).json["estimate"]
+    assert (estimate["tokens"], estimate["cost"], estimate["samples_read"]) == (0, 0, 0)
+    assert "nothing" in plan().stdout
+
+
+def test_the_published_configuration_needs_no_weights_and_gets_a_paper_rate(plan, tmp_path):
+    (model := tmp_path / "configuration").mkdir()
+    for name, content in TokenizerConfig().as_files().items():
+        (model / name).write_text(json.dumps(content))
+    estimate = plan("--json", "--view=square:512", "--gpu-price=3", model=model).json["estimate"]
+    assert estimate["tokens"] == 24 * 1024
+    assert estimate["gpu_hours"] * 3600 == pytest.approx(24 * 2.65e12 / (0.4 * 989e12), rel=0.01)
+    assert estimate["cost"] == pytest.approx(3 * estimate["gpu_hours"])
+    assert estimate["rate_source"].startswith("assumed, not measured")
+
+
+def test_after_a_trial_the_rate_is_the_measured_one(plan, corpus, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    status = call("status", tokenize(corpus, model, limit=2), "--json").json
+    done = plan("--json")
+    (device,) = status["settings"]["device"]
+    source = done.json["estimate"]["rate_source"]
+    assert source == f"measured on 2 shards of this output, on {device} in fp32"
+    assert "--model is not the file" in done.stderr
+    assert plan(model=model).stderr == ""
+
+
+@pytest.mark.parametrize(("view", "warns"), [("bucket:512", True), ("native:800", False)])
+def test_it_warns_when_many_images_would_be_enlarged(plan, view, warns):
+    done = plan("--view", view, "--json")
+    assert ("100% of the images would be enlarged" in done.stderr) == warns
+    assert done.json["estimate"]["enlarged_share"] == warns
+
+
+def test_what_would_stop_the_run_stops_the_plan(plan, corpus, tiny_model):
+    tokenize(corpus, tiny_model, limit=1)
+    done = plan("--view", "square:64")
+    assert (done.returncode, "was written with view native:800" in done.stderr) == (2, True)
+    assert [plan("--gpu-price", price).returncode for price in ("nan", "-1")] == [2, 2]
