@@ -15,7 +15,7 @@ from pipeline.job.options import Job
 from pipeline.model.config import TokenizerConfig
 from pipeline.tools.plan.sampling import Effort, estimate_totals
 from pipeline.tools.plan.weighing import Scales
-from pipeline.tools.wording import size
+from pipeline.wording import size
 from tests.support.simulated import MIXES, Corpus
 
 ROOTS = {"plain": "s3://simulated", "streamed": "http://simulated.invalid"}

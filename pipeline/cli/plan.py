@@ -14,7 +14,7 @@ from pipeline.cli.options import JobFile, load_job, with_flags
 from pipeline.cli.printing import JsonFlag, log, print_json, progress_bar, say
 from pipeline.errors import UsageError
 from pipeline.job.options import Job
-from pipeline.tools.wording import counted, duration, rounded, size, some
+from pipeline.wording import counted, duration, rounded, size, some
 
 if TYPE_CHECKING:
     from pipeline.execution.summary import Summary

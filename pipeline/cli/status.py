@@ -9,7 +9,7 @@ from typer import Option
 
 from pipeline.cli.options import OutputArgument, output_and_options
 from pipeline.cli.printing import JsonFlag, print_json, say
-from pipeline.tools.wording import counted, duration, rounded, some
+from pipeline.wording import counted, duration, rounded, some
 
 if TYPE_CHECKING:
     from pipeline.tools.status.holder import Watched

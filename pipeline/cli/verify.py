@@ -9,7 +9,7 @@ from typer import Exit, Option
 from pipeline.cli.options import OutputArgument, output_and_options
 from pipeline.cli.printing import JsonFlag, log, print_json, progress_bar, say
 from pipeline.errors import UsageError
-from pipeline.tools.wording import counted, some
+from pipeline.wording import counted, some
 
 if TYPE_CHECKING:
     from pipeline.tools.verify.recompute import Agreement

@@ -14,7 +14,7 @@ from pipeline.model.source import locate_model
 from pipeline.tools.plan.rates import Rate, measured_rate, paper_rate
 from pipeline.tools.plan.sampling import Effort, Totals, estimate_totals
 from pipeline.tools.plan.weighing import ENLARGED, Scales
-from pipeline.tools.wording import counted, some
+from pipeline.wording import counted, some
 
 MANY_ENLARGED = 0.25
 

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from pipeline.output.ledger import Tally
-from pipeline.tools.wording import counted
+from pipeline.wording import counted
 
 H100_PEAK_FLOPS = 989e12
 """Of the SXM model, for dense 16-bit products."""

@@ -11,13 +11,12 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from pipeline import __version__
+from pipeline import __version__, wording
 from pipeline.execution.summary import Summary, summarize
 from pipeline.job.validation import flag_name
 from pipeline.output.layout import Output
 from pipeline.output.survey import take_survey
 from pipeline.storage import Storage
-from pipeline.tools import wording
 from pipeline.tools.report import charts
 from pipeline.tools.report.codebook import usage_of
 from pipeline.tools.report.gallery import CARDS, make_gallery

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.output.ledger import Tally
 from pipeline.tools.report.charts import Chart, Column, column_chart, compact, round_step
-from pipeline.tools.wording import duration, rounded
+from pipeline.wording import duration, rounded
 
 COLUMNS = 72
 PAUSE_SECONDS = 60.0
