@@ -19,6 +19,7 @@ from pipeline.shards.naming import source_of
 from pipeline.shards.read import Sample, read_samples
 from pipeline.storage import Entry, join
 from pipeline.training.committed import open_output
+from pipeline.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -88,8 +89,7 @@ def open_source(output: Output, kind: str, to: Output) -> Source:
     dataset, shards = open_output(output, kind)
     listed = output.storage.list(output.url)
     if pending := Ledger.load(output).pending:
-        log.warning(
-            "%s has %d unfinished shard(s). Rerun this once they are done.", output, len(pending)
-        )
+        unfinished = counted(len(pending), "unfinished shard")
+        log.warning("%s has %s. Run this again once it is complete.", output, unfinished)
     files = {shard.url: listed[shard.url] for shard in shards if shard.url in listed}
     return Source(output, dataset, files, Checksums({s.url: s.sha256 for s in shards}))

@@ -17,6 +17,7 @@ from pipeline.training.packing.layout import parse_layout
 from pipeline.training.packing.vocabulary import TextTokenizer, parse_text_tokenizer
 from pipeline.training.packing.worker import Packing, PackWorker
 from pipeline.training.source import Source, open_source
+from pipeline.wording import counted
 
 DEFINITION, CONFIG = "tokenizer.json", "config.json"
 TRIAL_SHARDS = 8
@@ -70,7 +71,8 @@ def _try_out(worker: PackWorker, source: Source, options: Execution) -> None:
         else:
             return
     if first:
-        raise UsageError(f"None of the {failures:,} samples tried can be packed. {first}.")
+        tried = counted(failures, "sample")
+        raise UsageError(f"Nothing can be packed ({tried} tried). {first}.")
 
 
 def _trial_samples(source: Source, options: Execution) -> Iterator[tuple[str, Sample]]:
