@@ -6,15 +6,26 @@ import io
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
 
 from pipeline import __version__
+from pipeline.cli import clip
+from pipeline.cli.demo import demo
+from pipeline.cli.encode import encode
+from pipeline.cli.export import export
+from pipeline.cli.fit import fit
+from pipeline.cli.ingest import ingest
+from pipeline.cli.pack import pack
+from pipeline.cli.plan import plan
 from pipeline.cli.printing import log, print_json, say, start_logging
+from pipeline.cli.report import report
+from pipeline.cli.run import run
+from pipeline.cli.status import status
+from pipeline.cli.verify import verify
 from pipeline.errors import Interrupted, ShardtokError
 from pipeline.execution.signals import interruptible
 
@@ -53,49 +64,27 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
             interrupted = isinstance(error, Interrupted)
             message = f"interrupted. {error}".strip() if interrupted else str(error)
             log.error("%s", message)
-            if arguments.get("json"):
-                print_json({"error": message, "exit_status": error.exit_status})
+            with suppress(OSError):
+                if arguments.get("json"):
+                    print_json({"error": message, "exit_status": error.exit_status})
+                sys.stdout.flush()
             if interrupted:
                 # A thread may be deep in the model or in a read, and would hold up the exit.
-                sys.stdout.flush()
                 os._exit(error.exit_status)
             raise typer.Exit(error.exit_status) from None
 
     return call
 
 
-for name in [
-    "run",
-    "plan",
-    "status",
-    "verify",
-    "report",
-    "encode",
-    "ingest",
-    "pack",
-    "export",
-    "fit",
-    "demo",
-    "clip",
-]:
-    if find_spec(f"pipeline.cli.{name}"):
-        try:
-            module = import_module(f"pipeline.cli.{name}")
-        except Exception as error:
-            print(f"cannot load {name}: {error!r}", file=sys.stderr)
-            continue
-        if name == "clip":
-            app.add_typer(module.app, name="clip")
-        else:
-            app.command(name)(_reporting(getattr(module, name)))
+for command in (run, plan, status, verify, report, encode, ingest, pack, export, fit, demo):
+    app.command()(_reporting(command))
+for subcommand in clip.app.registered_commands:
+    subcommand.callback = subcommand.callback and _reporting(subcommand.callback)
+app.add_typer(clip.app, name="clip")
 
 
 def main() -> None:
     start_logging()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(prog_name="shardtok")
-    except ShardtokError as error:
-        log.error("%s", error)
-        sys.exit(error.exit_status)
+    app(prog_name="shardtok")

@@ -7,7 +7,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any
 
 import typer
@@ -37,7 +37,8 @@ class _StderrHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        print(printable(level + self.format(record)), file=sys.stderr, flush=True)
+        with suppress(OSError):  # A full log disk or a closed pipe must not end a run.
+            print(printable(level + self.format(record)), file=sys.stderr, flush=True)
 
 
 def start_logging() -> None:

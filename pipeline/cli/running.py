@@ -27,10 +27,11 @@ def run_and_report(
     """Exits unless all went well. `more` gives a command's own JSON keys and lines."""
     from pipeline.cli.summary import summary_lines
 
+    unit = "images" if label == "Tokenizing" else "samples"
     try:
         # Whatever a library prints must stay out of the JSON.
         with progress_bar(label) as update, redirect_stdout(sys.stderr):
-            summary = start(lambda progress: update(progress.share, 1, _describe(progress)))
+            summary = start(lambda progress: update(progress.share, 1, _describe(progress, unit)))
     except Interrupted as interruption:
         advice = "Finished shards are kept. Run the same command again to resume."
         raise Interrupted(interruption.signal_number, advice) from None
@@ -48,11 +49,11 @@ def run_and_report(
     return summary
 
 
-def _describe(progress: Progress) -> str:
+def _describe(progress: Progress, unit: str) -> str:
     parts = [f"{progress.shards_done:,} of {progress.shards_total:,} shards"]
     if not progress.workers:
         return f"{parts[0]}, waiting for a worker"
-    parts += [f"{progress.images:,} images", f"{progress.images_per_second:,.1f} a second"]
+    parts += [f"{progress.images:,} {unit}", f"{progress.images_per_second:,.1f} a second"]
     if progress.seconds_left is not None:
         parts.append(f"{duration(progress.seconds_left)} left")
     return ", ".join(parts)

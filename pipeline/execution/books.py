@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from pipeline.errors import LeaseError, RefusedError, ShardtokError, StorageError
+from pipeline.errors import LeaseError, RefusedError, StorageError
 from pipeline.execution.inline import usable_cores
 from pipeline.execution.planning import Plan
 from pipeline.execution.readying import unreceipted
@@ -76,13 +76,15 @@ class Books:
         if self._unsaved and time.monotonic() >= self._save_at:
             self._save()
 
-    def close(self, stop: ShardtokError | KeyboardInterrupt | None) -> Summary:
-        """The receipts have the last word, whatever the workers reported."""
+    def close(self, stop: BaseException | None, from_memory: bool = False) -> Summary:
+        """The receipts have the last word, unless there is no time to list them."""
         output = self._survey.output
         try:
-            if self._plan.todo:
+            if from_memory:
+                self._save()
+            elif self._plan.todo:
                 self._survey = take_survey(output, self._survey.dataset, self._survey.ledger)
-                withdraw(self._survey, unreceipted(self._survey), self._guard)
+                withdraw(self._survey, unreceipted(self._survey, self._plan), self._guard)
         except StorageError as error:
             stop = stop or error
         summary = self._summarize(stop)

@@ -106,7 +106,8 @@ def _close_in_a_hurry(books: Books) -> None:
 
     def close() -> None:
         with suppress(ShardtokError):
-            books.close(KeyboardInterrupt("a signal ended it"))
+            for from_memory in (True, False):
+                books.close(KeyboardInterrupt("a signal ended it"), from_memory)
 
     thread = threading.Thread(target=close, daemon=True)
     thread.start()

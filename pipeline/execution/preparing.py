@@ -91,7 +91,8 @@ class SampleRules:
         patch_size: int,
         clip_preprocess: Callable[[Image.Image], np.ndarray] | None = None,
     ) -> None:
-        self.views, self.patch_size = job.views, patch_size
+        # Sorted as in the recipe, so that the order of the flags changes no byte.
+        self.views, self.patch_size = sorted(job.views, key=str), patch_size
         # What the filter would remove is filtered, and must not count as a failure.
         filtered_first = job.max_aspect is not None and job.max_aspect <= job.aspect_limit
         self.limits = ImageLimits(

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 
-from pipeline.errors import StorageError, UsageError
+from pipeline.errors import ReplacedError, StorageError, UsageError
 from pipeline.execution.identity import dataset_for, shards_of, stored_dataset
 from pipeline.execution.planning import Plan, compare, make_plan
 from pipeline.execution.task import Task
 from pipeline.output.ledger import Pending
 from pipeline.output.survey import Survey, in_parallel
 from pipeline.output.upkeep import publish, recognise_copy, withdraw
-from pipeline.shards.naming import is_excluded, source_of
+from pipeline.shards.naming import Shard, is_excluded, source_of
 from pipeline.storage import protocol, redact
 from pipeline.wording import counted, some
 
@@ -36,10 +35,10 @@ def ready_output(task: Task, guard: Callable[[], None]) -> Plan:
         plan = _settle_copies(task, plan, guard)
     survey, ledger = plan.survey, plan.survey.ledger
     leaving = {shard.name for shard in plan.todo} & (ledger.done.keys() | survey.files.keys())
-    pruned = set(ledger.input_gone) if task.options.prune else set()
+    pruned = plan.prunable.keys() if task.options.prune else set()
     # Pending until their files are gone, so that after a kill these are still known to be ours.
-    ledger.pending |= {name: Pending(ledger.done[name].source, "missing") for name in pruned}
-    withdraw(survey, leaving | pruned | unreceipted(survey), guard)
+    ledger.pending |= {name: Pending(plan.prunable[name], "missing") for name in pruned}
+    withdraw(survey, leaving | pruned | unreceipted(survey, plan), guard)
     if pruned:
         log.info("Shards removed because their input is gone: %s.", some(sorted(pruned)))
         ledger.pending = {name: p for name, p in ledger.pending.items() if name not in pruned}
@@ -48,10 +47,17 @@ def ready_output(task: Task, guard: Callable[[], None]) -> Plan:
     return plan
 
 
-def unreceipted(survey: Survey) -> set[str]:
-    """Our shards whose files no receipt vouches for. Other people's files are not among them."""
-    ours = survey.ledger.pending.keys() | survey.receipts.keys()
-    return (survey.files.keys() & ours) - survey.ledger.done.keys()
+def unreceipted(survey: Survey, plan: Plan) -> set[str]:
+    """Our shards that were put and never committed.
+
+    One that has lost its receipt stays until it is redone, as its input may be gone.
+    """
+    pending = survey.ledger.pending
+    return {
+        name
+        for name in (survey.files.keys() & pending.keys()) - survey.ledger.done.keys()
+        if name in plan.why or pending[name].why != "damaged"
+    }
 
 
 def _settle_copies(task: Task, plan: Plan, guard: Callable[[], None]) -> Plan:
@@ -64,17 +70,25 @@ def _settle_copies(task: Task, plan: Plan, guard: Callable[[], None]) -> Plan:
         same_input = None
         if shard := unsure.get(name):
             receipt = survey.receipt(name)
-            with suppress(StorageError):
-                if receipt and receipt.input_sha256 == task.input_storage.sha256(shard.file):
-                    same_input = shard.file
-            if same_input is None:
+            if not receipt or receipt.input_sha256 != _checksum(task, shard):
                 changed.add(name)
                 return
+            same_input = shard.file
         recognise_copy(survey, name, same_input, guard)
 
     changed: set[str] = set()
     list(in_parallel(settle, names))
     return compare(task, survey, changed=changed)
+
+
+def _checksum(task: Task, shard: Shard) -> str | None:
+    """An input that cannot be read has not thereby changed, and must not cost its output."""
+    try:
+        return task.input_storage.sha256(shard.file)
+    except ReplacedError:
+        return None
+    except StorageError as error:
+        raise UsageError(f"bad input: {error}") from None
 
 
 def _warn(task: Task, survey: Survey) -> None:
@@ -92,7 +106,7 @@ def _warn(task: Task, survey: Survey) -> None:
         for pattern in task.options.exclude:
             if not any(is_excluded(source, [pattern]) for source in sources):
                 log.warning("--exclude %s matches no shard's name below %s.", pattern, root)
-    if foreign := survey.files.keys() - survey.ledger.done.keys():
+    if foreign := survey.files.keys() - survey.ledger.done.keys() - survey.ledger.pending.keys():
         log.warning(
             "%s holds files that shardtok did not write. They stay, outside the indexes: %s.",
             task.output,

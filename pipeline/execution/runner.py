@@ -13,7 +13,6 @@ from contextlib import closing, contextmanager, suppress
 from pipeline.errors import (
     DeviceError,
     LeaseError,
-    NotFoundError,
     RefusedError,
     ReplacedError,
     ShardError,
@@ -112,7 +111,7 @@ class Runner:
             pass
         except ShardError as error:
             return Fault(error.reason, error.detail, final=True)
-        except (LeaseError, RefusedError, NotFoundError, UsageError) as error:
+        except (LeaseError, RefusedError, UsageError) as error:
             self._tracker.stop(error)
         except DeviceError as error:
             self.die(Fault("device_error", str(error)))

@@ -17,13 +17,16 @@ from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-from pipeline.errors import ShardtokError
+from pipeline.errors import ShardtokError, UsageError
 from pipeline.output.ledger import Tally
 from pipeline.shards.naming import Shard
 
 ALIKE_AT_START = 8
 ALIKE_LATER = 100
-"""So many failures in a row for one reason stop the run: at first, and after a success."""
+"""So many failures in a row for one reason stop the run: at first, and after a success.
+
+An outage has the lower bar throughout, since each of its failures took many minutes.
+"""
 FAILED_STARTS = 3
 SILENT_SECONDS = 10.0
 
@@ -111,10 +114,13 @@ class Tracker:
         self._starting[actor] = node
 
     @_locked
-    def started(self, actor: str, failure: str | None) -> None:
+    def started(self, actor: str, failure: ShardtokError | None) -> None:
         self._starting.pop(actor, None)
-        if failure:
-            self._start_failed(failure)
+        # Once a worker has run, the job is sound, and the fault is that of one node.
+        if isinstance(failure, UsageError) and not self._pulses:
+            self._stop = self._stop or failure
+        elif failure:
+            self._start_failed(str(failure).rstrip("."))
         else:
             self._failed_starts = 0
 
@@ -234,7 +240,8 @@ class Tracker:
 
     def _stop_if_all_fail(self, fault: Fault, count: int) -> None:
         # Bad shards fail sooner than good ones finish, so a large pool needs more evidence.
-        enough = max(ALIKE_LATER if self._any_done else ALIKE_AT_START, 2 * len(self._histories))
+        patient = self._any_done and fault.reason != "storage_error"
+        enough = max(ALIKE_LATER if patient else ALIKE_AT_START, 2 * len(self._histories))
         if count >= enough and len(self._settled) < len(self._shards):
             self._stop = self._stop or ShardtokError(
                 f"{count} shards in a row failed with {fault.reason}: {fault.detail.rstrip('.')}. "

@@ -10,8 +10,7 @@ from pipeline.errors import UsageError
 from pipeline.images.views import View, parse_views
 from pipeline.job.execution import Execution
 from pipeline.job.validation import Text, Texts, Words, flag_name, option
-
-DEFAULT_MODEL = "inclusionAI/LLaDA2.0-Uni"
+from pipeline.model.source import DEFAULT_MODEL
 
 
 class Job(Execution):

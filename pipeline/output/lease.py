@@ -22,7 +22,7 @@ from typing import Any
 
 import psutil
 
-from pipeline.errors import LeaseError, NotFoundError, StorageError, UsageError
+from pipeline.errors import LeaseError, NotFoundError, RefusedError, StorageError, UsageError
 from pipeline.output.layout import META, Output
 from pipeline.output.records import from_mapping, to_json
 
@@ -73,7 +73,10 @@ class Claim:
         if time.monotonic() - self._checked_at < CHECK_HOLDS_SECONDS:
             return
         asked_at = time.monotonic()
-        if max(_numbers(self.output), default=0) != self.number:
+        highest = max(_numbers(self.output), default=0)
+        if highest < self.number:
+            raise RefusedError(f"the lease of {self.output} has vanished. Is its disk mounted?")
+        if highest > self.number:
             raise LeaseError(
                 f"another run took {self.output} over while this one was paused or cut off, "
                 "so this one has stopped writing."

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import TypeVar
 
 from pipeline.errors import NotFoundError
-from pipeline.output.layout import KINDS, Dataset, Output
+from pipeline.output.layout import DATASET, KINDS, Dataset, Output
 from pipeline.output.ledger import Ledger, Pending, Tally
 from pipeline.output.receipt import (
     Receipt,
@@ -67,9 +67,11 @@ def take_survey(output: Output, dataset: Dataset, ledger: Ledger | None = None) 
     files: dict[str, dict[str, Entry]] = defaultdict(dict)
     receipts: dict[str, list[str]] = defaultdict(list)
     leftovers = []
-    for path, entry in output.storage.list(output.url).items():
+    listing = output.storage.list(output.url)
+    others = tuple(path.removesuffix(DATASET) for path in listing if path.endswith("/" + DATASET))
+    for path, entry in listing.items():
         if is_leftover(path):
-            leftovers.append(path)
+            leftovers += [] if path.startswith(others) else [path]
         elif parsed := parse_receipt_path(path):
             receipts[parsed[0]].append(parsed[1])
         elif owner := KINDS[dataset.kind].owner(path):

@@ -114,7 +114,7 @@ class Storage:
 
     def _request(self, verb: str, url: str, request: Callable[[], T]) -> T:
         try:
-            answer = request() if is_local(url) else self._with_backoff(verb, url, request)
+            answer = self._ask(verb, url, request)
         except (ShardtokError, FileExistsError, MemoryError):
             raise
         except Exception as error:
@@ -124,6 +124,15 @@ class Storage:
         if self.on_activity:
             self.on_activity(0.0)
         return answer
+
+    def _ask(self, verb: str, url: str, request: Callable[[], T]) -> T:
+        if is_local(url):
+            try:
+                return request()
+            except OSError as error:
+                if not faults.is_mount_away(error):
+                    raise
+        return self._with_backoff(verb, url, request)
 
     def _with_backoff(self, verb: str, url: str, request: Callable[[], T]) -> T:
         import tenacity
@@ -137,7 +146,9 @@ class Storage:
         place = "/".join(url.split("/")[:3])
         default = OUTAGE_SECONDS if place in _answered else FIRST_CONTACT_SECONDS
         answer = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(faults.is_passing),
+            retry=tenacity.retry_if_exception(
+                faults.is_mount_away if is_local(url) else faults.is_passing
+            ),
             wait=tenacity.wait_random_exponential(multiplier=0.1, max=5),
             stop=tenacity.stop_after_delay(default if self.patience is None else self.patience)
             # One request that times out may use up all of a short patience.

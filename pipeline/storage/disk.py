@@ -13,6 +13,10 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from pipeline.storage.entry import Entry, Retry
+from pipeline.storage.urls import below
+
+BROKEN_LINK = "broken-link"
+"""The version of a link that leads nowhere, as when its disk is not mounted."""
 
 _LEFTOVER = re.compile(r"(^|/)\.shardtok-[0-9a-f]{16}\.part$")
 
@@ -24,7 +28,7 @@ def is_leftover(path: str) -> bool:
 
 class Disk:
     def list(self, folder: str, deep: bool, retry: Retry) -> Iterator[Entry]:
-        return iter(retry(lambda: [*_walk(folder, deep, frozenset())]))
+        return iter(retry(lambda: [*_walk(folder, deep, os.path.realpath(folder), set())]))
 
     def stat(self, url: str) -> Entry | None:
         try:
@@ -65,27 +69,34 @@ def _entry(path: str, status: os.stat_result) -> Entry:
     return Entry(path, status.st_size, f"{status.st_size}-{status.st_mtime_ns}")
 
 
-def _walk(folder: str, deep: bool, above: frozenset[tuple[int, int]]) -> Iterator[Entry]:
-    """Follows links to folders, as corpora are often put together from them, but not in circles."""
+def _walk(folder: str, deep: bool, top: str, seen: set[tuple[int, int]]) -> Iterator[Entry]:
+    """Follows links to folders, as corpora are often put together from them.
+
+    Each folder is listed once, and under its real name if that is below `top`: `latest -> week9`
+    must not double a corpus.
+    """
     try:
         status = os.stat(folder)
-        children = [*os.scandir(folder)]
+        children = sorted(os.scandir(folder), key=lambda child: child.name)
     except (FileNotFoundError, NotADirectoryError):
         return
     identity = status.st_dev, status.st_ino
-    if identity in above:
+    if identity in seen:
         return
+    seen.add(identity)
     for child in children:
         if child.is_dir():
-            if deep and child.name != "lost+found":
-                yield from _walk(child.path, deep, above | {identity})
+            target = os.path.realpath(child.path) if child.is_symlink() else None
+            is_twin = target and (below(top, target) or below(target, top))
+            if deep and child.name != "lost+found" and not is_twin:
+                yield from _walk(child.path, deep, top, seen)
             continue
         try:
             yield _entry(child.path, child.stat())
         except FileNotFoundError:
             # A broken link is listed, so that it fails by name and is not left out in silence.
             if child.is_symlink():
-                yield Entry(child.path, 0, "broken-link")
+                yield Entry(child.path, 0, BROKEN_LINK)
 
 
 def _make_folder(folder: str) -> None:

@@ -14,6 +14,7 @@ from pipeline.storage.urls import redact
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _LASTING = {*_FULL, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR}
 _BAD_NAME = {errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP}
+_MOUNT_AWAY = {errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN}
 _PASSING_STATUS = {408, 409, 412, 416, 425, 429}
 _PASSING_CODES = {"RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
 _MISCONFIGURED = {
@@ -60,6 +61,10 @@ def lasting_kind(error: BaseException) -> type[StorageError] | None:
 def is_passing(error: BaseException) -> bool:
     ours = isinstance(error, ShardtokError | FileExistsError | MemoryError)
     return isinstance(error, Exception) and not ours and lasting_kind(error) is None
+
+
+def is_mount_away(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _MOUNT_AWAY
 
 
 def describe(error: BaseException, options: Mapping[str, Any]) -> str:

@@ -23,6 +23,10 @@ def is_local(url: str) -> bool:
     return protocol(url) == "file"
 
 
+def is_web(url: str) -> bool:
+    return protocol(url) in ("http", "https")
+
+
 def normalize(url: str | os.PathLike[str]) -> str:
     """One spelling for each place: an absolute path, or a URL without a trailing slash."""
     text = os.fspath(url)

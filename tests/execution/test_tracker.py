@@ -1,4 +1,5 @@
-from pipeline.execution.tracker import Fault, Tracker
+from pipeline.errors import UsageError
+from pipeline.execution.tracker import Fault, Pulse, Tracker
 from pipeline.shards.naming import Shard
 from pipeline.storage import Entry
 
@@ -59,3 +60,13 @@ def test_shards_that_failed_before_or_fail_differently_stop_nothing():
     for index in range(34):
         fail(subject, index, f"reason {index % 2}")
     assert subject.news().stop is None
+
+
+def test_a_mistake_in_the_job_stops_the_run_but_one_bad_node_does_not():
+    at_first, later = tracker(), tracker()
+    later.report("healthy", Pulse({}, 0))
+    for subject in (at_first, later):
+        for _ in range(5):
+            subject.started("actor", UsageError("the hub did not answer"))
+    assert isinstance(at_first.news().stop, UsageError)
+    assert later.news().stop is None

@@ -28,7 +28,13 @@ from pipeline.storage import redact
 
 REPORT_SECONDS = 0.5
 _ENDPOINTS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
-_WITH_ENDPOINT = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION", "AWS_REGION")
+_WITH_ENDPOINT = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_DEFAULT_REGION",
+    "AWS_REGION",
+)
 
 
 @dataclass(frozen=True)
@@ -87,11 +93,8 @@ class WorkerActor:
         try:
             self._runner = _start(tracker, node)
         except Exception as error:
-            if isinstance(error, UsageError):
-                tracker.stop(error)
-            else:
-                named = "" if isinstance(error, ShardtokError) else f"{type(error).__name__}: "
-                tracker.started(actor, redact(f"{named}{error}").rstrip("."))
+            other = ShardtokError(redact(f"{type(error).__name__}: {error}"))
+            tracker.started(actor, error if isinstance(error, ShardtokError) else other)
             raise
         self._runner.report()
         tracker.started(actor, None)

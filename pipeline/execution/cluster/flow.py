@@ -18,7 +18,7 @@ from pipeline.storage import redact
 log = logging.getLogger(__name__)
 
 MOST_INIT_DEATHS = 20
-"""In a row. Spot nodes cause some. The tracker stops a run whose workers cannot load sooner."""
+"""In a row, until a worker has started. It ends a run whose actors cannot even import us."""
 MANY_SHARDS = 5000
 CANCEL_SECONDS = 60
 
@@ -49,6 +49,12 @@ class Flow(threading.Thread):
                 pass
         except Exception as error:
             self.error = gist(error)
+
+    def bear_failed_starts(self) -> None:
+        """Else one broken node would end the run, since a steady pool starts no other actor."""
+        for executor in self._executors:
+            for operator in executor._topology:
+                operator.data_context.max_consecutive_actor_init_deaths = -1
 
     def cancel(self) -> None:
         """Waits for the thread, since a later call of Ray's from it would join some cluster."""

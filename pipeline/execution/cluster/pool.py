@@ -78,6 +78,8 @@ def _listen(
         was_alive = flow.is_alive()
         news = _ask_for_news(tracker)
         metrics.update(news)
+        if news.workers:
+            flow.bear_failed_starts()
         yield news
         if not was_alive:
             if flow.error:
