@@ -100,6 +100,7 @@ def test_import_writes_a_folder_that_loads(tiny_siglip, tmp_path):
     assert_allclose(got, want, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_export_is_pushed_to_a_private_repository_and_used_from_there(
     hub, tiny_siglip, tiny_export, files, tmp_path
 ):

@@ -157,7 +157,7 @@ def test_a_tokenizer_of_another_vocabulary_is_refused(original, tiny_siglip, imp
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("name", ["S1", "S2"])
+@pytest.mark.parametrize("name", ["S1", pytest.param("S2", marks=pytest.mark.slow)])
 def test_mobileclip_s_gives_the_originals_embeddings_here_and_in_open_clip(apple, imported, name):
     network, state = apple[name]
     folder = imported(state, mobileclip_architecture(f"MobileCLIP-{name}"))

@@ -154,6 +154,7 @@ def test_only_the_automatic_precision_quantizes_activations(tiny_export, tmp_pat
     assert (auto["weights"], auto["activation_group"], fp32["activation_group"]) == ("int8", 32, 0)
 
 
+@pytest.mark.slow
 def test_an_export_works_from_s3(model, want, s3, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     model.save(f"{s3}/export")

@@ -63,6 +63,7 @@ def test_the_hub_takes_a_revision_a_subfolder_a_token_and_offline_mode(
     assert online[0][0].name == f"lab/clip@{commit}"
 
 
+@pytest.mark.slow
 def test_an_open_clip_name_brings_its_tags_settings_and_its_tokenizer(hub, tiny_siglip, tmp_path):
     (tmp_path / "repo").mkdir()
     for name in "open_clip_model.safetensors", "open_clip_pytorch_model.bin":
