@@ -171,4 +171,7 @@ def _convert(source: ClipSource, runtime: Runtime, tower: str | None) -> OpenVin
         name: graphs.convert(name, getattr(model.towers, name), examples[name])
         for name in ([tower] if tower else OPENVINO_TOWERS)
     }
-    return OpenVinoClip(**vars(model) | {"towers": OpenVinoTowers(converted, runtime)})
+    towers = OpenVinoTowers(converted, runtime)
+    return OpenVinoClip(
+        towers, model.preprocess, model.tokenizer, model.logit_scale, model.logit_bias
+    )
