@@ -126,7 +126,7 @@ def _doubts_of_estimate(job: Job, totals: Totals, estimate: Estimate, rate: Rate
     if totals.from_beginnings:
         yield (
             f"Only the beginning of {counted(totals.from_beginnings, 'compressed or web shard')} "
-            "was read. The estimate is off if that is unlike the rest, as in a sorted shard."
+            "was read. The estimate is off if the rest differs, as when samples are sorted by size."
         )
     if job.clip and totals.shards_read and not rate.is_measured:
         yield "The estimate leaves out CLIP's time and its filter, until a run with --limit."

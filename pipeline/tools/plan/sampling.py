@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import BinaryIO
 
-from pipeline.errors import NotFoundError, ReplacedError, ShardError
+from pipeline.errors import NotFoundError, RefusedError, ReplacedError, ShardError
 from pipeline.output.survey import in_parallel
 from pipeline.shards.naming import Shard
 from pipeline.shards.read import read_samples
-from pipeline.storage import Storage, protocol
+from pipeline.storage import Storage, is_web
 from pipeline.tools.plan.peeking import BLOCK, Field, Ranges, find_header, glimpses, is_plain_tar
 
 Weigh = Callable[[str, Mapping[str, Field]], Mapping[str, float]]
@@ -41,6 +41,7 @@ LEAST_WINDOW = 1 << 19
 """For a shard whose first samples are far smaller than its later ones."""
 MOST_READ_AHEAD = 4096
 """Samples that a decompressor is believed to hold at most."""
+_UNREADABLE = ShardError, NotFoundError, RefusedError, ReplacedError
 
 
 @dataclass
@@ -76,7 +77,7 @@ def estimate_totals(
                 else:
                     most = effort.streamed_samples // sharers, effort.streamed_bytes // sharers
                     _read_beginning(stream, shard.file.size, weigh, *most, totals)
-        except (ShardError, NotFoundError, ReplacedError) as error:
+        except _UNREADABLE as error:
             return Totals(unreadable={shard.name: str(error).rstrip(".")})
         return totals
 
@@ -114,12 +115,12 @@ def draw_shards(shards: Sequence[Shard], most: int) -> dict[Shard, float]:
 
 
 def _is_seekable(shard: Shard, storage: Storage) -> bool:
-    if protocol(shard.file.url) in ("http", "https"):
+    if is_web(shard.file.url):
         return False
     try:
         with storage.open(shard.file) as stream:
             return is_plain_tar(Ranges(stream, min(shard.file.size, BLOCK)).read(BLOCK))
-    except (NotFoundError, ReplacedError):
+    except _UNREADABLE:
         return False
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from pipeline.errors import ShardtokError, StorageError
 from pipeline.output.survey import Survey
-from pipeline.storage import Storage, is_local, join, parent, protocol
+from pipeline.storage import Storage, is_local, is_web, join, parent
 
 LISTING_SECONDS = 4.0
 
@@ -43,7 +43,7 @@ def find_gone_inputs(
 
 def _absent(survey: Survey, storage: Storage) -> list[str]:
     root = survey.dataset.input_root
-    if protocol(root) in ("http", "https"):
+    if is_web(root):
         raise StorageError("a web server need not list its files")
     if is_local(root) and not os.path.isdir(root):
         raise StorageError(f"this machine has no folder {root}")

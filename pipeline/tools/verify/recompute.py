@@ -83,7 +83,9 @@ def recompute(
             grids = dict(_stored_grids(survey, shard, places))
             for original in find_originals(survey, shard, grids, inputs):
                 _compare(engine, shard, original, grids[original.key], result)
-                progress(result.samples, count, f"{result.samples:,} samples tokenized again")
+                progress(
+                    result.samples, count, f"{result.samples:,} of {count:,} samples tokenized"
+                )
         except (StorageError, DataError) as error:
             result.unread[shard] = str(error).rstrip(".")
     return result

@@ -4,6 +4,7 @@ import tarfile
 import numpy as np
 import pytest
 
+from pipeline.errors import RefusedError
 from pipeline.job.options import Job
 from pipeline.model.config import TokenizerConfig
 from pipeline.shards.naming import name_shards
@@ -39,6 +40,19 @@ def test_the_cost_does_not_grow_with_the_corpus():
         estimate_totals(corpus.shards, corpus, lambda key, fields: {}, Effort(16, 128, 32))
         reads.append(sum(corpus.reads))
     assert reads[1] < 1.5 * reads[0]
+
+
+def test_a_denied_shard_is_named_and_the_others_still_count():
+    class Guarded(Corpus):
+        def open(self, entry):
+            if entry == self.shards[0].file:
+                raise RefusedError("Access Denied.")
+            return super().open(entry)
+
+    corpus = Guarded(lambda generator, _: photos(generator, 5), shards=3)
+    totals = estimate_totals(corpus.shards, corpus, WEIGH, LIGHT)
+    assert totals.unreadable == {corpus.shards[0].name: "Access Denied"}
+    assert totals.sums["samples"] == 10
 
 
 def test_drawn_shards_stand_for_small_and_large_ones_alike():
