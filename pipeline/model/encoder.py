@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from pipeline.model.attention import choose_attention
 from pipeline.model.config import ENCODER_PREFIX, TokenizerConfig
+from pipeline.model.hardware import release_freed_memory
 from pipeline.model.packing import pack
 from pipeline.model.patches import Grid
 from pipeline.model.positions import PositionTables
@@ -111,6 +112,7 @@ def _load_block(
     block.requires_grad_(False).eval()
     if dtype == torch.float16:
         block.needs_watching = not _largest_qkv(block) < torch.finfo(dtype).max / 2
+    release_freed_memory()
     return block
 
 

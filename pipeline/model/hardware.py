@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import platform
 from pathlib import Path
@@ -80,6 +81,12 @@ def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return _cpu_facts().get("model name") or f"{platform.machine()} CPU"
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the holes that converted weights leave in its heap: a third of the model."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _cpu_facts() -> dict[str, str]:

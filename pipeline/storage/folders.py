@@ -17,7 +17,7 @@ from pipeline.errors import StorageError, UsageError
 from pipeline.storage.client import Storage
 from pipeline.storage.entry import Entry
 from pipeline.storage.hub import HUB_ID, open_hub_folder
-from pipeline.storage.urls import is_local, join, normalize, protocol, redact
+from pipeline.storage.urls import is_local, is_web, join, normalize, redact
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def _open_stored_folder(
             # Asked before listing, because a mistyped model may be a bucket of millions of objects.
             if not (marked := present(folder, marks)):
                 continue
-            if protocol(url) in ("http", "https"):
+            if is_web(url):
                 return StoredFolder(redact(url), marked | present(folder, usual_files))
             return StoredFolder(redact(url), storage.list(folder, deep=False))
     except StorageError as error:

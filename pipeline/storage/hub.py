@@ -33,7 +33,7 @@ class HubFolder:
         return f"{self.repo}@{self.commit}"
 
     def version(self, files: Sequence[str]) -> str:
-        return self.commit
+        return f"{self.commit}/{self.prefix}"  # One commit may hold several models.
 
     def size(self, file: str) -> int:
         cached = self._cached(file)

@@ -51,8 +51,8 @@ def ask(hub, statements, **environment):
 
 def test_the_driver_pins_checks_and_digests_without_the_weights_or_torch(hub):
     script = "s = locate_model('org/name'); s.check(); "
-    script += "result = [s.name, s.version, s.digest(), 'torch' in sys.modules]"
-    assert ask(hub, script) == [f"org/name@{hub.commit}", hub.commit, hub.digest, False]
+    script += "result = [s.name, s.digest(), 'torch' in sys.modules]"
+    assert ask(hub, script) == [f"org/name@{hub.commit}", hub.digest, False]
     assert hub.downloads == [
         "image_tokenizer/config.json",
         "image_tokenizer/preprocessor_config.json",
@@ -105,6 +105,17 @@ def test_the_folder_may_be_named_or_be_the_top_of_its_repository(hub, model):
     hub.publish("org/bare", model / "image_tokenizer")
     script = "result = [locate_model(m).digest() for m in ('org/bare', 'org/name/image_tokenizer')]"
     assert ask(hub, script) == [hub.digest] * 2
+
+
+def test_the_version_differs_by_folder_and_by_commit(hub, tmp_path):
+    for seed, name in enumerate("ab"):
+        generate_checkpoint(tmp_path / "two" / name, seed=seed)
+    hub.publish("org/two", tmp_path / "two")
+    generate_checkpoint(tmp_path / "two" / "a", seed=2)
+    hub.publish("org/two", tmp_path / "two", "next")
+    script = "result = [locate_model('org/two/' + m).version for m in ('a', 'a', 'b', 'a@next')]"
+    first, again, *others = ask(hub, script)
+    assert first == again and len({first, *others}) == 3
 
 
 def test_an_unknown_revision_is_named(hub):
