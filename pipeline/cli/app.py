@@ -76,8 +76,21 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-for command in (run, plan, status, verify, report, encode, ingest, pack, export, fit, demo):
-    app.command()(_reporting(command))
+_COMMANDS: dict[Callable[..., None], str] = {
+    run: "Tokenize shards of images.",
+    plan: "Say what run would do, and what it would cost.",
+    status: "Show an output's totals, failures and live progress.",
+    verify: "Check an output for damage.",
+    report: "Write a web page about an output.",
+    encode: "Print the token ids of single images.",
+    ingest: "Make input shards from images and captions.",
+    pack: "Pack an output into sequences of one length.",
+    export: "Write an output in another program's format.",
+    fit: "Make a tokenizer from a pretrained ViT and a corpus.",
+    demo: "Run the whole job on a dozen photographs.",
+}
+for command, short_help in _COMMANDS.items():
+    app.command(short_help=short_help)(_reporting(command))
 for subcommand in clip.app.registered_commands:
     subcommand.callback = subcommand.callback and _reporting(subcommand.callback)
 app.add_typer(clip.app, name="clip")

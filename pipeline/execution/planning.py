@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -155,15 +155,20 @@ def _account_for_others(
     return absent, prunable
 
 
-def removed_inputs(root: str, sources: Collection[str], storage: Storage) -> set[str]:
-    """Those that a listing of their folder lacks. What cannot be listed is not called removed."""
+def removed_inputs(
+    root: str, sources: Collection[str], storage: Storage, strict: bool = False
+) -> set[str]:
+    """Those that a listing of their folder lacks.
+
+    What cannot be listed is not called removed. With `strict`, that raises.
+    """
     if is_web(root):
         return set()
 
     def list_folder(folder: str) -> tuple[str, set[str] | None]:
         if is_local(folder) and _is_behind_broken_link(folder):
             return folder, None
-        with suppress(StorageError):
+        with nullcontext() if strict else suppress(StorageError):
             return folder, {redact(file.url) for file in storage.list(folder, deep=False).values()}
         return folder, None
 

@@ -20,8 +20,7 @@ class Execution(Options):
     input_moved: bool = option(False, "The same corpus now lies where the input says.")
     workers: Text | None = option(
         None,
-        "Workers, or MIN:MAX for an autoscaling pool. Default: one for each GPU, or one without "
-        "any; for pack and export, one for each core.",
+        "Workers, or MIN:MAX for an autoscaling pool. Default: one for each GPU; one without any.",
         "N",
     )
     gpus_per_worker: float | None = option(

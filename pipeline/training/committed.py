@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -13,6 +12,7 @@ from pipeline.output.index import IndexedShard, read_index
 from pipeline.output.layout import INDEX, Dataset, Output
 from pipeline.shards.read import Sample, read_samples
 from pipeline.storage import redact
+from pipeline.storage.hashing import HashingReader
 
 _WRITTEN_BY = {"tokens": "`shardtok run`", "packed": "`shardtok pack`"}
 
@@ -36,22 +36,6 @@ def open_output(output: Output, *kinds: str) -> tuple[Dataset, list[IndexedShard
     return dataset, shards
 
 
-class _Hashing:
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream = stream
-        self._digest = hashlib.sha256()
-
-    def read(self, size: int) -> bytes:
-        data = self._stream.read(size)
-        self._digest.update(data)
-        return data
-
-    def finish(self) -> str:
-        while self.read(1 << 20):
-            pass
-        return self._digest.hexdigest()
-
-
 def read_committed(
     output: Output, shard: IndexedShard, stop: int | None = None
 ) -> Iterator[Sample]:
@@ -63,7 +47,7 @@ def read_committed(
             suppress(NotFoundError, ReplacedError, ShardError),
             output.storage.open(entry) as stream,
         ):
-            hashing = _Hashing(stream)
+            hashing = HashingReader(stream)
             samples = read_samples(cast(BinaryIO, hashing), max_member_bytes=shard.filesize)
             yield from islice(samples, stop - 1)
             last = next(samples, None)

@@ -28,7 +28,14 @@ class LoopbackCluster:
 
     def add_node(self, **options):
         cache = os.getenv("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
-        variables = {"HOME": self.home, "HF_HOME": cache, **HEALTH, **faulty_decoder()}
+        # With its own RAY_TMPDIR, nobody's `--address auto` finds this cluster.
+        variables = {
+            "HOME": self.home,
+            "RAY_TMPDIR": self.home,
+            "HF_HOME": cache,
+            **HEALTH,
+            **faulty_decoder(),
+        }
         with mock.patch.dict(os.environ, {**variables, **options.pop("env", {})}):
             resources = {**RAY_RESOURCES, **options.pop("resources", {})}
             return self.cluster.add_node(**NODE, resources=resources, **options)

@@ -51,7 +51,7 @@ def on_node(node_id: str) -> NodeAffinitySchedulingStrategy:
 
 def local_paths(orders: Orders, shards: Sequence[Shard]) -> Paths:
     task = orders.task
-    paths = {flag: (path, path) for flag, path in task.paths.items()}
+    paths = {flag: (path, _a_file_in(path)) for flag, path in task.paths.items()}
     files = (shard.file.url for shard in shards if is_local(shard.file.url))
     if example := next(filter(os.path.exists, files), None):
         paths["the input"] = task.inputs.root, example
@@ -63,6 +63,12 @@ def local_paths(orders: Orders, shards: Sequence[Shard]) -> Paths:
             )
         paths["the output"] = task.output.url, task.output.path(f"{RUNS}{orders.run}.json")
     return paths
+
+
+def _a_file_in(folder: str) -> str:
+    """The folder alone proves nothing, as it may be a mount point with nothing on it."""
+    files = (os.path.join(top, name) for top, _, names in os.walk(folder) for name in names)
+    return next(filter(os.path.exists, files), folder)
 
 
 def check_paths(paths: Paths) -> None:

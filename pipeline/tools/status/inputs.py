@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from pipeline.errors import ShardtokError, StorageError
+from pipeline.execution.planning import removed_inputs
 from pipeline.output.survey import Survey
-from pipeline.storage import Storage, is_local, is_web, join, parent
+from pipeline.storage import Storage, is_local, is_web
 
 LISTING_SECONDS = 4.0
 
@@ -47,12 +47,5 @@ def _absent(survey: Survey, storage: Storage) -> list[str]:
         raise StorageError("a web server need not list its files")
     if is_local(root) and not os.path.isdir(root):
         raise StorageError(f"this machine has no folder {root}")
-    # Folder by folder, as the root may also hold millions of files that are not shards.
-    folders: dict[str, dict[str, str]] = defaultdict(dict)
-    for shard, tally in survey.ledger.done.items():
-        folders[parent(join(root, tally.source))][os.path.basename(tally.source)] = shard
-    absent = []
-    for folder, shards in folders.items():
-        present = storage.list(folder, deep=False)
-        absent += [shard for name, shard in shards.items() if name not in present]
-    return sorted(absent)
+    shards = {tally.source: shard for shard, tally in survey.ledger.done.items()}
+    return sorted(shards[source] for source in removed_inputs(root, shards, storage, strict=True))

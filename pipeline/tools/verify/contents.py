@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from pipeline.output.layout import Dataset
 from pipeline.output.receipt import Receipt
 from pipeline.output.survey import Survey
 from pipeline.shards.read import Sample, read_samples
+from pipeline.storage.hashing import HashingReader
 from pipeline.tools.grids import own_grids
 from pipeline.training.fields import read_npy
 
@@ -49,7 +49,7 @@ def _check_files(survey: Survey, receipt: Receipt) -> None:
         _check_sum(storage.sha256(*files), receipt)
         return
     with storage.open(files[0]) as file:
-        stream = _Hashing(file)
+        stream = HashingReader(file)
         samples = read_samples(cast(BinaryIO, stream), max_member_bytes=files[0].size)
         try:
             found = count(_sound(samples), survey.dataset)
@@ -114,18 +114,3 @@ _COUNTERS: dict[str, Callable[[Iterator[Sample], Dataset], Counter[str]]] = {
     "tokens": _count_tokens,
     "packed": _count_sequences,
 }
-
-
-class _Hashing:
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self._digest = stream, hashlib.sha256()
-
-    def read(self, size: int) -> bytes:
-        data = self._stream.read(size)
-        self._digest.update(data)
-        return data
-
-    def finish(self) -> str:
-        while self.read(1 << 20):
-            pass
-        return self._digest.hexdigest()
