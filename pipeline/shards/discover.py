@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from braceexpand import braceexpand
 
 from pipeline.errors import RefusedError, StorageError, UsageError
-from pipeline.storage import Entry, Storage, join, normalize, parent, protocol, redact
+from pipeline.storage import Entry, Storage, is_web, join, normalize, parent, redact
 
 SHARD_SUFFIX = re.compile(r"\.(tgz|tar(\.(gz|bz2|xz|zst))?)$", re.IGNORECASE)
 OUTPUT_MARK = "_meta/dataset.json"
@@ -78,13 +78,9 @@ def _distinct(urls: Iterable[str]) -> list[str]:
     return [by_path[path] for path in sorted(by_path)]
 
 
-def _is_web(url: str) -> bool:
-    return protocol(url) in ("http", "https")
-
-
 def _first_wildcard(url: str, marks: str = "*?[") -> int | None:
     # On the web, `?` starts the query and `[` an address.
-    searched, marks = (url.partition("?")[0], marks.strip("?[")) if _is_web(url) else (url, marks)
+    searched, marks = (url.partition("?")[0], marks.strip("?[")) if is_web(url) else (url, marks)
     return min((at for mark in marks if (at := searched.find(mark)) >= 0), default=None)
 
 
@@ -96,8 +92,8 @@ def _find(url: str, storage: Storage) -> Inputs:
     """A real file or folder wins over a pattern, so that `photos [2024]` needs no escaping."""
     plain = redact(url)
     is_pattern = _first_wildcard(url, "{*?[") is not None
-    if not (is_pattern and _is_web(url)):
-        file = storage.stat(url) if not _is_web(url) or "." in plain.rpartition("/")[2] else None
+    if not (is_pattern and is_web(url)):
+        file = storage.stat(url) if not is_web(url) or "." in plain.rpartition("/")[2] else None
         if file and plain.lower().endswith(".txt"):
             return _look_up(_read_list(url, storage), storage)
         if file:
@@ -135,7 +131,7 @@ def _read_list(url: str, storage: Storage) -> list[str]:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
         raise UsageError(f"{redact(url)} is not a list of URLs in UTF-8 or UTF-16.") from None
-    folder = parent(url.partition("?")[0] if _is_web(url) else url)
+    folder = parent(url.partition("?")[0] if is_web(url) else url)
     urls = []
     for line in map(str.strip, text.splitlines()):
         if line and not line.startswith("#"):
@@ -196,14 +192,14 @@ def _select(listing: Mapping[str, Entry], chosen: Sequence[str], root: str) -> I
 def _look_up(urls: Sequence[str], storage: Storage) -> Inputs:
     folders = defaultdict(list)
     for url in _distinct(urls):
-        folders[parent(redact(url) if _is_web(url) else url)].append(url)
+        folders[parent(redact(url) if is_web(url) else url)].append(url)
     return _merge([_look_in(folder, named, storage) for folder, named in folders.items()])
 
 
 def _look_in(folder: str, urls: Sequence[str], storage: Storage) -> Inputs:
     paths = {redact(url).rpartition("/")[2]: url for url in urls}
     try:
-        listing = None if _is_web(folder) else storage.list(folder, deep=False)
+        listing = None if is_web(folder) else storage.list(folder, deep=False)
     except RefusedError:
         # Public buckets often allow reading and not listing.
         listing = None

@@ -24,26 +24,26 @@ from tests.support.corpus import sample_members, tar_bytes
 from tests.support.proxy import proxy_to
 from tests.support.s3 import upload
 
-SHARDS, SAMPLES, TOKENS = 8, 2, 16
+SHARDS, SAMPLES, TOKENS = 10, 2, 16
 
 
 class Gate:
     """Holds reads of input shards, so that a run lasts just as long as the test needs."""
 
     def __init__(self):
-        self.held, self.keep, self.is_open = set(), None, False
-        self.changed = threading.Condition()
+        self.seen, self._passes = set(), lambda path: False
+        self._changed = threading.Condition()
 
     def __call__(self, request):
         if request.reads(".tar") and "/corpus/" in request.path:
-            with self.changed:
-                self.held.add(request.path)
-                self.changed.wait_for(lambda: self.is_open and request.path != self.keep)
+            with self._changed:
+                self.seen.add(request.path)
+                self._changed.wait_for(lambda: self._passes(request.path))
 
-    def open(self, keep=None):
-        with self.changed:
-            self.is_open, self.keep = True, keep
-            self.changed.notify_all()
+    def open(self, passes=lambda path: True):
+        with self._changed:
+            self._passes = passes
+            self._changed.notify_all()
 
 
 class Client:
@@ -68,11 +68,12 @@ class Client:
         finally:
             self.process.kill()
             self.process.wait()
+            print(self.log.read_text())  # pytest shows it if the test fails
 
     def wait_until(self, condition):
-        """Fails with the job's log if the job ends first."""
+        """Fails if the job ends first."""
         wait_until(lambda: time.sleep(0.5) or condition() or self.process.poll() is not None)
-        assert self.process.poll() is None, self.log.read_text()
+        assert self.process.poll() is None
 
 
 def get(port, path, token=None):
@@ -103,10 +104,14 @@ def add_gpu_node(cluster):
     return cluster.add_node(num_cpus=1, num_gpus=1, runtime_env_dir_name=uuid.uuid4().hex)
 
 
-def gpus_wanted(cluster):
-    """As the autoscaler sees it."""
-    demands = get_cluster_status(cluster.address).resource_demands.ray_task_actor_demand
-    return sum(each.bundle.get("GPU", 0) for demand in demands for each in demand.bundles_by_count)
+def asks_for_gpus(cluster, beyond):
+    """Whether Ray's autoscaler would add a node: for a waiting actor, or for a size in all."""
+    demands = get_cluster_status(cluster.address).resource_demands
+    waiting, in_all = (
+        sum(each.bundle.get("GPU", 0) * each.count for one in kind for each in one.bundles_by_count)
+        for kind in (demands.ray_task_actor_demand, demands.cluster_constraint_demand)
+    )
+    return waiting or in_all > beyond
 
 
 def test_jobs_grow_with_the_cluster_and_do_only_new_shards(
@@ -133,7 +138,8 @@ def test_jobs_grow_with_the_cluster_and_do_only_new_shards(
         "dashboard_port": dashboard,
         "dashboard_agent_listen_port": agent,
         "metrics_export_port": exporter,
-        "_system_config": {"metrics_report_interval_ms": 1000},
+        # As `ray up` has it. Only that version shows a job's requests in the cluster's status.
+        "_system_config": {"enable_autoscaler_v2": True, "metrics_report_interval_ms": 1000},
     }
     with contextlib.ExitStack() as stack:
         proxy = stack.enter_context(proxy_to(s3_endpoint))
@@ -141,6 +147,8 @@ def test_jobs_grow_with_the_cluster_and_do_only_new_shards(
         stack.callback(gate.open)
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
         cluster = stack.enter_context(ray_cluster(**head))
+        # Without this file, Ray would hand the job the address of any cluster on the machine.
+        assert Path(cluster.home, "ray/ray_current_cluster").read_text() == cluster.address
         client = Client(checkout, cluster, dashboard)
         nodes = [add_gpu_node(cluster) for _ in range(2)]
 
@@ -148,11 +156,14 @@ def test_jobs_grow_with_the_cluster_and_do_only_new_shards(
             get(dashboard, "/api/jobs/", "another token")
 
         with client.submit() as job:
-            # A worker has two shards in flight.
-            client.wait_until(lambda: len(gate.held) >= 4)
+            # A worker has two shards in flight. Ray Data asks for nodes once it knows a rate.
+            client.wait_until(lambda: len(gate.seen) >= 4)
+            trial, last = sorted(gate.seen)[:2]
+            gate.open(lambda path: path == trial)
+            client.wait_until(lambda: asks_for_gpus(cluster, beyond=2))
             nodes.append(add_gpu_node(cluster))
-            client.wait_until(lambda: len(gate.held) >= 6)
-            gate.open(keep=min(gate.held))
+            client.wait_until(lambda: len(gate.seen) >= 7)
+            gate.open(lambda path: path != last)
             done = SHARDS - 1
             expected = {
                 "ray_shardtok_images_total": done * SAMPLES,
@@ -163,7 +174,7 @@ def test_jobs_grow_with_the_cluster_and_do_only_new_shards(
             client.wait_until(lambda: expected.items() <= metrics(exporter).items())
             assert 0 <= metrics(exporter)["ray_shardtok_device_busy"] <= 1
             gate.open()
-            assert job.wait() == 0, client.log.read_text()
+            assert job.wait() == 0
         first = receipts(s3)
         assert len(first) == SHARDS
         assert {receipt.node for receipt in first.values()} == {node.node_id for node in nodes}
@@ -175,7 +186,8 @@ def test_jobs_grow_with_the_cluster_and_do_only_new_shards(
         add_shards(s3, [SHARDS])
         Storage().put(f"{s3}/corpus/broken.tar", b"<html>")
         with client.submit() as job:
-            client.wait_until(lambda: gpus_wanted(cluster))
+            client.wait_until(lambda: "Waiting for nodes" in client.log.read_text())
+            client.wait_until(lambda: asks_for_gpus(cluster, beyond=0))
             late = add_gpu_node(cluster)
             assert job.wait() == 1
         assert "not_a_tar" in client.log.read_text()
