@@ -1,4 +1,4 @@
-"""The exceptions that shardtok raises. Each message names the thing, the cause and the next step."""
+"""shardtok's exceptions. Each message names the thing, the cause and the next step."""
 
 from __future__ import annotations
 

@@ -54,3 +54,8 @@ def test_a_gpu_worker_gets_its_share_of_its_own_node():
         12,
         1,
     ]
+
+
+@pytest.mark.parametrize(("gpus", "size"), [(0, 2), (5, 5), (20, 8)])
+def test_a_pool_starts_on_the_gpus_that_are_there(gpus, size):
+    assert Placement(2, 8, 1, 0).first_size(cluster((96, gpus))) == size

@@ -1,11 +1,15 @@
 """The real command, in a real process."""
 
+import io
 import json
+import logging
 import os
 import socket
 import subprocess
 import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
+from unittest import mock
 
 COMMAND = [sys.executable, "-m", "pipeline"]
 
@@ -29,6 +33,25 @@ def shardtok(*arguments, env=None, **options):
         **options,
     )
     return Finished(done.args, done.returncode, done.stdout, done.stderr)
+
+
+def shardtok_here(*arguments):
+    """The command in this process, which spares a start of Python and torch for each call."""
+    from pipeline.cli.app import main
+
+    out, err, status = io.StringIO(), io.StringIO(), 0
+    log = logging.getLogger("pipeline")
+    with (
+        mock.patch.object(sys, "argv", ["shardtok", *map(str, arguments)]),
+        mock.patch.multiple(log, handlers=[], propagate=log.propagate),
+        redirect_stdout(out),
+        redirect_stderr(err),
+    ):
+        try:
+            main()
+        except SystemExit as stop:
+            status = stop.code or 0
+    return Finished(arguments, status, out.getvalue(), err.getvalue())
 
 
 def wait_until(condition, seconds=180):

@@ -1,18 +1,12 @@
 """Token outputs with known ids, written without a model, and a small text tokenizer."""
 
 import hashlib
-import io
 import json
-import logging
-import sys
-from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
 from pipeline.shards.write import npy_bytes
-from tests.support.commands import Finished
 from tests.support.corpus import write_tar
 
 CODES = 512
@@ -120,22 +114,3 @@ def write_text_tokenizer(folder, marks=None, tokenizer=None, **config):
     config = {"image_token_offset": OFFSET, "pad_token_id": PAD, **config}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
-
-
-def shardtok_here(*arguments):
-    """The command in this process, which spares a start of Python and torch for each call."""
-    from pipeline.cli.app import main
-
-    out, err, status = io.StringIO(), io.StringIO(), 0
-    log = logging.getLogger("pipeline")
-    with (
-        mock.patch.object(sys, "argv", ["shardtok", *map(str, arguments)]),
-        mock.patch.multiple(log, handlers=[], propagate=log.propagate),
-        redirect_stdout(out),
-        redirect_stderr(err),
-    ):
-        try:
-            main()
-        except SystemExit as stop:
-            status = stop.code or 0
-    return Finished(arguments, status, out.getvalue(), err.getvalue())

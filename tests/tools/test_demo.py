@@ -8,9 +8,8 @@ import pytest
 from PIL import Image
 
 from pipeline.tools.token_map import codebook_palette, token_map
-from tests.support.commands import free_ports, shardtok
+from tests.support.commands import free_ports, shardtok, shardtok_here
 from tests.support.corpus import read_tar, shard_bytes
-from tests.support.training import shardtok_here
 
 pytest.importorskip("skimage")
 

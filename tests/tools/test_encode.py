@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from pipeline import Job, run
+from tests.support.commands import shardtok_here
 from tests.support.corpus import image_bytes, read_tar, write_tar
-from tests.support.training import shardtok_here
 
 
 @pytest.fixture

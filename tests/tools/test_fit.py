@@ -9,8 +9,8 @@ from PIL import Image
 from pipeline import ImageTokenizer
 from pipeline.tools.fit.kmeans import nearest, spherical_kmeans
 from tests.support.checkpoints import noise_images, weights_path
+from tests.support.commands import shardtok_here
 from tests.support.corpus import image_bytes, write_tar
-from tests.support.training import shardtok_here
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ import pytest
 import tokenizers
 
 from pipeline.tools.demo.photographs import load_photographs, write_shards
-from tests.support.training import byte_tokenizer, shardtok_here
+from tests.support.commands import shardtok_here
+from tests.support.training import byte_tokenizer
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -31,8 +31,8 @@ class Flow(threading.Thread):
         self.error: str | None = None
         self._executors: list[Any] = []
 
-    def begin(self, shards: int, placement: Placement, tracker: Any, verbose: bool) -> None:
-        self._dataset = dataset = _build(shards, placement, tracker, verbose)
+    def begin(self, dataset: Any) -> None:
+        self._dataset = dataset
         create = dataset._create_executor
 
         # Ray offers no way to end a dataset that has not given its first row.
@@ -68,17 +68,20 @@ class Flow(threading.Thread):
             self.join(0.1)
 
 
-def _build(shards: int, placement: Placement, tracker: Any, verbose: bool) -> Any:
+def build_dataset(
+    shards: int, placement: Placement, first_size: int, tracker: Any, verbose: bool
+) -> Any:
     if shards >= MANY_SHARDS:
         log.info("Handing %s shards to Ray Data, at about 1 ms each.", f"{shards:,}")
     rows = [{"shard": index} for index in range(shards)]
     dataset = ray.data.from_items(rows, override_num_blocks=len(rows))
     _configure(dataset.context, verbose)
     # With no more shards than workers, one that took two would leave another idle.
-    at_once = SHARDS_AT_ONCE if shards > placement.least else 1
+    at_once = SHARDS_AT_ONCE if shards > first_size else 1
     strategy = ray.data.ActorPoolStrategy(
         min_size=placement.least,
         max_size=placement.most,
+        initial_size=first_size,
         max_tasks_in_flight_per_actor=at_once,
         max_concurrent_calls_per_actor=at_once,
         enable_true_multi_threading=True,

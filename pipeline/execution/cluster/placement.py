@@ -57,6 +57,10 @@ class Placement:
     def room_in(self, cluster: Cluster) -> int:
         return sum(map(self.room_on, cluster.nodes))
 
+    def first_size(self, cluster: Cluster) -> int:
+        """Ray Data grows a pool only once a shard is done, while idle GPUs would wait."""
+        return min(self.most, max(self.least, self.room_in(cluster)))
+
     def cores_on(self, node: Node) -> int:
         share = self.cpus or node.cpus / max(1, min(self.room_on(node), self.most))
         return max(1, int(share))

@@ -18,7 +18,7 @@ from ray import cloudpickle
 from pipeline.errors import ShardtokError, UsageError
 from pipeline.execution.cluster import nodes
 from pipeline.execution.cluster.actors import Brief, TrackerActor, own_endpoint
-from pipeline.execution.cluster.flow import Flow, gist
+from pipeline.execution.cluster.flow import Flow, build_dataset, gist
 from pipeline.execution.cluster.metrics import Metrics
 from pipeline.execution.cluster.placement import Cluster, Placement, place
 from pipeline.execution.task import Orders
@@ -49,7 +49,8 @@ def run_pool(
     try:
         if paths and (hosts := [node for node in cluster.nodes if placement.room_on(node)]):
             nodes.check_paths_on(hosts, paths)
-        flow.begin(len(shards), placement, tracker, task.options.verbose)
+        size = placement.first_size(cluster)
+        flow.begin(build_dataset(len(shards), placement, size, tracker, task.options.verbose))
         yield from _listen(tracker, flow, placement, Metrics(str(task.output)), is_own)
     finally:
         # Without the tracker's word no worker puts anything.

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 from pipeline import TokenDataset
+from tests.support.commands import shardtok_here
 from tests.support.training import (
     grid_members,
     make_output,
     random_grid,
-    shardtok_here,
     token_samples,
     write_output,
     write_text_tokenizer,

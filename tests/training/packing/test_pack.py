@@ -9,7 +9,7 @@ from webdataset import WebDataset
 
 from pipeline import TokenDataset
 from pipeline.storage import Storage
-from tests.support.commands import shardtok
+from tests.support.commands import shardtok, shardtok_here
 from tests.support.corpus import shard_bytes
 from tests.support.training import (
     OFFSET,
@@ -19,7 +19,6 @@ from tests.support.training import (
     make_output,
     random_grid,
     sample_ids,
-    shardtok_here,
     token_samples,
     write_output,
     write_text_tokenizer,
