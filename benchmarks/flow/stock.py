@@ -18,9 +18,8 @@ from PIL import Image
 import pipeline
 from benchmarks.flow.workload import in_new_process, write_corpus
 from benchmarks.timing import Spread, print_table
-from pipeline.execution.cluster.connection import connected
+from pipeline.execution.loopback import RAY_RESOURCES, quiet_home
 from pipeline.images.views import parse_views
-from pipeline.job.execution import Execution
 
 VIEW = "bucket:256"
 SHARDS, SAMPLES = 16, 150
@@ -82,9 +81,18 @@ def _ours(corpus: Path, output: Path, model: Path, workers: int) -> float:
 def _stock(corpus: Path, output: Path, model: Path, actors: int) -> float:
     """Half a CPU for each actor leaves Ray room to read and write."""
     mark = output.with_suffix(".began")
-    with connected(Execution()):
-        import ray.data
+    os.environ["RAY_DATA_LOG_LEVEL"] = "ERROR"
+    os.environ["HOME"] = quiet_home(output.with_suffix(".home"))
+    import ray.data
 
+    # With Ray's default object store, since here the pixels pass through it.
+    with ray.init(
+        "local",
+        resources=dict(RAY_RESOURCES),
+        include_dashboard=False,
+        log_to_driver=False,
+        _node_ip_address="127.0.0.1",
+    ):
         ray.data.DataContext.get_current().enable_progress_bars = False
         ray.data.read_webdataset(sorted(map(str, corpus.iterdir()))).map_batches(
             _StockTokenizer,

@@ -45,7 +45,7 @@ def classify(
     ] = "a photo of {}",
     device: Device = None,
     precision: Precision = "auto",
-    as_json: JsonFlag = False,
+    json: JsonFlag = False,
 ) -> None:
     """Rank labels for each image, best first.
 
@@ -63,7 +63,7 @@ def classify(
         batch = images[start : start + clip.towers.batch_size]
         result = compare(clip, clip.embed_images(batch), embedded, names)
         for image, ranked in zip(batch, result.ranked, strict=True):
-            if as_json:
+            if json:
                 print_json({"image": redact(image), "labels": ranked})
                 continue
             say(redact(image))
@@ -86,7 +86,7 @@ def embed(
     ] = None,
     device: Device = None,
     precision: Precision = "auto",
-    as_json: JsonFlag = False,
+    json: JsonFlag = False,
 ) -> None:
     """Write embeddings of images or of texts.
 
@@ -107,7 +107,7 @@ def embed(
     np.save(file, embeddings)
     Storage().put(to, file)
     rows, width = embeddings.shape
-    if as_json:
+    if json:
         print_json({"to": redact(to), "shape": [rows, width]})
     else:
         say(f"wrote {rows:,} × {width} embeddings to {redact(to)}")
@@ -133,7 +133,7 @@ def import_(
             help="A folder or hub id with SigLIP's text tokenizer. Default: the architecture's.",
         ),
     ] = None,
-    as_json: JsonFlag = False,
+    json: JsonFlag = False,
 ) -> None:
     """Convert a SigLIP or MobileCLIP checkpoint.
 
@@ -142,7 +142,7 @@ def import_(
     from pipeline.clip.importing.checkpoint import import_clip
 
     import_clip(file, arch, to, tokenizer=tokenizer)
-    if as_json:
+    if json:
         print_json({"to": redact(to)})
     else:
         say(f"wrote {redact(to)}")
@@ -161,7 +161,7 @@ def export(
     private: Annotated[
         bool, typer.Option("--private", help="Upload only to a private repository.")
     ] = False,
-    as_json: JsonFlag = False,
+    json: JsonFlag = False,
 ) -> None:
     """Convert a CLIP model to OpenVINO, for CPUs. The folder works wherever a CLIP model does."""
     from pipeline.clip.destination import require_empty
@@ -172,10 +172,10 @@ def export(
     require_empty(to)
     clip = OpenVinoClip.load(model, weights=weights.value)
     clip.save(to)
-    if not as_json:
+    if not json:
         say(f"wrote {redact(to)}")
     commit = clip.push_to_hub(push_to_hub, private=private) if push_to_hub else None
-    if as_json:
+    if json:
         print_json({"to": redact(to), "commit": commit})
     elif commit:
         say(f"uploaded {commit}")

@@ -6,20 +6,17 @@ import sys
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from typer.testing import CliRunner
 
-from pipeline.cli.clip import app
 from pipeline.clip.loading import load_clip
-from pipeline.errors import UsageError
 from tests.support.clip import TEXTS, by_transformers, pictures
 from tests.support.clip_layouts import big_vision_arrays, siglip_architecture
-from tests.support.commands import shardtok
+from tests.support.commands import shardtok, shardtok_here
 
 
 def clip(*arguments):
     """In this process, because each new one takes seconds to import transformers."""
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
+    result = shardtok_here("clip", *arguments)
+    assert result.returncode == 0, result.stderr
     return result.stdout
 
 
@@ -83,8 +80,9 @@ def test_embed_writes_a_row_for_each_image_or_text(tiny_clip, files, tmp_path):
 def test_mistakes_are_named_before_a_model_loads(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.png").touch()
-    with pytest.raises(UsageError, match=message):
-        clip(*arguments.split(), "--model", tmp_path / "absent")
+    done = shardtok_here("clip", *arguments.split(), "--model", tmp_path / "absent")
+    assert done.returncode == 2
+    assert message in done.stderr
 
 
 def test_import_writes_a_folder_that_loads(tiny_siglip, tmp_path):

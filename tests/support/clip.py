@@ -171,12 +171,9 @@ def by_open_clip(folder, images, texts):
 
 def filtered_samples(output):
     """The score of each key that `status --filtered` lists."""
-    from typer.testing import CliRunner
+    from tests.support.commands import shardtok_here
 
-    from pipeline.cli.app import app
-
-    listed = CliRunner().invoke(app, ["status", str(output), "--filtered"], catch_exceptions=False)
-    rows = [json.loads(line) for line in listed.stdout.splitlines()]
+    rows = shardtok_here("status", output, "--filtered").json_lines
     assert {row["reason"] for row in rows} == {"clip_score"}
     return {row["key"]: row["score"] for row in rows}
 
