@@ -19,6 +19,7 @@ from pipeline.model.config import (
 )
 from pipeline.model.header import FLOAT_BYTES, StoredTensor, read_header
 from pipeline.storage.folders import Folder, open_folder, read_json
+from pipeline.wording import some
 
 DEFAULT_MODEL = "inclusionAI/LLaDA2.0-Uni"
 SUBFOLDER = "image_tokenizer"
@@ -82,7 +83,7 @@ def find_weight_files(folder: Folder, prefixes: tuple[str, ...]) -> tuple[str, .
 def require_files(folder: Folder, files: tuple[str, ...]) -> None:
     absent = [file for file in files if file not in folder.files]
     if absent or not files:
-        what = _some(absent) if absent else "its weights (*.safetensors)"
+        what = some(absent, 1) if absent else "its weights (*.safetensors)"
         raise UsageError(f"The model {folder.name} lacks {what}. Copy the whole checkpoint.")
 
 
@@ -116,8 +117,4 @@ def check_tensors(headers: Headers, config: TokenizerConfig, name: str) -> None:
             if tensor.dtype not in FLOAT_BYTES:
                 raise refuse(f"has {key} as {tensor.dtype}, not as {' or '.join(FLOAT_BYTES)}")
     if missing := [key for key in shapes if key not in homes]:
-        raise refuse(f"lacks the tensor {_some(missing)}")
-
-
-def _some(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1:,} more" if names[1:] else "")
+        raise refuse(f"lacks the tensor {some(missing, 1)}")
