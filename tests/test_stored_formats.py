@@ -1,6 +1,7 @@
 """`fixtures/format-1` was written by the first release. Every later one must open it as it is.
 
-Of its four inputs, two are done, one failed and one is pending. Never write it again.
+Of the four inputs of `output`, two are done, one failed and one is pending. `packed`, `llada-pt`
+and `megatron` were made from it, and `ingested` from `images`. Never write any of them again.
 """
 
 import json
@@ -10,15 +11,21 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from tests.support.commands import shardtok
+from tests.support.commands import shardtok, shardtok_here
 from tests.support.corpus import read_tar, shard_bytes
 
 FIXTURE = Path(__file__).parent / "fixtures/format-1"
+DERIVED = {
+    "packed": "pack output --length 64 --text-tokenizer text-tokenizer",
+    "llada-pt": "export output --format llada-pt",
+    "megatron": "export packed --format megatron",
+}
 
 
 @pytest.fixture
-def stored(tmp_path):
-    return shutil.copytree(FIXTURE, tmp_path / "stored")
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "stored"))
+    return tmp_path / "stored"
 
 
 def test_status_reads_it(stored):
@@ -60,6 +67,69 @@ def test_its_recipe_still_gives_its_samples(stored, tmp_path):
     pipeline.run(job(stored, tmp_path / "again"))
     for name in shard_bytes(FIXTURE / "output"):
         assert read_tar(tmp_path / "again" / name) == read_tar(FIXTURE / "output" / name)
+
+
+@pytest.mark.parametrize("name", DERIVED)
+def test_a_derived_output_verifies_and_resumes_without_redoing_a_shard(stored, name):
+    assert shardtok_here("verify", name, "--json").json["faults"] == []
+    again = derive(name, "--to", name, "--input-moved")
+    assert again["shards"] == {"total": 2, "done": 2, "failed": 0, "pending": 0, "processed": 0}
+    assert data_files(stored / name) == data_files(FIXTURE / name)
+
+
+@pytest.mark.parametrize("name", DERIVED)
+def test_a_derived_output_is_still_written_the_same(stored, name):
+    derive(name, "--to", "again")
+    assert data_files(stored / "again") == data_files(FIXTURE / name)
+    manifest = (stored / "again/_meta/dataset.json").read_text()
+    expected = (FIXTURE / name / "_meta/dataset.json").read_text()
+    assert manifest.replace(str(stored), "/mnt/example") == expected
+
+
+def test_the_loader_reads_its_pack(stored):
+    sequences = list(pipeline.TokenDataset("packed"))
+    assert [len(each["sources.json"]) for each in sequences] == [2, 2]
+    assert {tuple(each["input_ids"].shape) for each in sequences} == {(64,)}
+
+
+def test_its_ingest_is_kept_by_a_rerun_and_still_written_the_same(stored):
+    for output, processed in (("ingested", 0), ("again", 2)):
+        done = shardtok_here("ingest", "images", "--output", output, "--shard-size", 2, "--json")
+        assert done.json["shards"] == {"total": 2, "processed": processed}
+        assert shard_bytes(stored / output) == shard_bytes(FIXTURE / "ingested")
+
+
+@pytest.mark.parametrize("name", ["tokens", "pairs"])
+def test_a_saved_loader_state_goes_on_with_the_same_samples(stored, name):
+    saved = json.loads((stored / "loader-states.json").read_text())[name]
+    if name == "tokens":
+        dataset, caption = pipeline.TokenDataset("output", shuffle=True, seed=3), "txt"
+    else:
+        plain = {"transform": lambda image: image.size, "tokenizer": list}
+        dataset, caption = (
+            pipeline.PairDataset("ingested", True, 3, samples_per_epoch=5, **plain),
+            1,
+        )
+    dataset.load_state_dict(saved["state"])
+    assert [sample[caption] for sample in dataset] == saved["rest"]
+
+
+def derive(name, *flags):
+    return shardtok_here(*DERIVED[name].split(), *flags, "--executor", "inline", "--json").json
+
+
+def data_files(folder):
+    """The bytes of a `.pt` file follow torch's version, so those are compared by their values."""
+    import torch
+
+    def content(path):
+        if path.suffix != ".pt":
+            return path.read_bytes()
+        values = torch.load(path)
+        return values["metadata"], values["semantic_token_ids"].tolist()
+
+    files = (path for path in folder.rglob("*") if path.is_file() and "_meta" not in path.parts)
+    return {path.relative_to(folder): content(path) for path in files}
 
 
 def job(stored, output, **options):
