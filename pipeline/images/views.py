@@ -70,7 +70,9 @@ class View:
 
         geometry = self.geometry(image.size, patch_size)
         if image.size != geometry.scaled_size:
-            image = image.resize(geometry.scaled_size, Image.Resampling.BICUBIC)
+            # Ids depend on the order of the passes, and Pillow changes it by version and shape.
+            for size in (geometry.scaled_size[0], image.height), geometry.scaled_size:
+                image = image.resize(size, Image.Resampling.BICUBIC)
         if image.size != geometry.processed_size:
             # Unlike `crop`, pasting does not depend on the program's MAX_IMAGE_PIXELS.
             left, top = geometry.crop

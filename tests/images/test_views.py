@@ -1,4 +1,5 @@
 import csv
+import hashlib
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from PIL import Image
 
 from pipeline.errors import SampleError, UsageError
 from pipeline.images.views import Geometry, buckets, native_target, parse_views
-from tests.support.pictures import noise
+from tests.support.pictures import in_two_passes, noise
 
 sizes = st.tuples(st.integers(1, 6000), st.integers(1, 6000))
 sides = st.sampled_from([128, 256, 448, 512, 800, 1024])
@@ -82,9 +83,29 @@ def test_pixels_are_the_whole_image_scaled_by_bicubic_and_then_cropped(width, he
     image = Image.fromarray(noise(width, height))
     pixels, found = view(f"{rule}:128").apply(image, 16)
     (left, top), (across, down) = found.crop, found.processed_size
-    scaled = np.asarray(image.resize(found.scaled_size, Image.Resampling.BICUBIC))
+    scaled = np.asarray(in_two_passes(image, found.scaled_size))
     assert pixels.dtype == np.uint8
     assert np.array_equal(pixels, scaled[top : top + down, left : left + across])
+
+
+@pytest.mark.parametrize(
+    ("spec", "size", "digest"),
+    [
+        # From one call of Pillow 12.0's resize. Pillow 13 differs on the first four, and 12.2 on
+        # the fourth.
+        ("native:800", (1080, 2400), "9bccc043dd83a15c"),
+        ("bucket:512", (1080, 2400), "d443e2a6aeb5b225"),
+        ("square:256", (300, 900), "220decb3247f9626"),
+        ("square:32", (33, 4000), "c4d98a7289924b94"),
+        ("native:800", (1920, 1080), "575e8c338072da1e"),
+        ("bucket:512", (1024, 768), "f591baec01ccdf51"),
+        ("bucket:256", (50, 120), "189e13af6b7bb87b"),
+    ],
+)
+def test_pixels_do_not_depend_on_pillows_version(spec, size, digest):
+    data = hashlib.shake_128(b"shardtok").digest(3 * size[0] * size[1])
+    pixels, _ = view(spec).apply(Image.frombytes("RGB", size, data), 16)
+    assert hashlib.sha256(pixels.tobytes()).hexdigest()[:16] == digest
 
 
 def test_crop_never_scales_and_pads_with_black_at_the_right_and_bottom():

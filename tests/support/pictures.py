@@ -25,6 +25,11 @@ def encoded(image, format, **options):
     return buffer.getvalue()
 
 
+def in_two_passes(image, size, filter=Image.Resampling.BICUBIC):
+    """Pillow's resize, with the horizontal pass first in every version."""
+    return image.resize((size[0], image.height), filter).resize(size, filter)
+
+
 def exif_with(orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
