@@ -57,6 +57,8 @@ def test_an_installed_copy_runs_the_job(source, corpus, tiny_model, tmp_path, pa
         home / "bin/python", "-c", "import pipeline; print(pipeline.__file__)", cwd=tmp_path
     )
     assert where.decode().startswith(str(site))
+    script = "from pipeline.images.resize import resize_in_use; print(resize_in_use())"
+    assert call(home / "bin/python", "-c", script, cwd=tmp_path).startswith(b"vector")
 
     options = "--input", corpus, "--output", "out", "--model", tiny_model, "--executor", executor
     summary = json.loads(call(home / "bin/shardtok", "run", *options, "--json", cwd=tmp_path))

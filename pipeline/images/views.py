@@ -21,7 +21,15 @@ if TYPE_CHECKING:
 
 Size = tuple[int, int]
 
-DEFAULT_SIDES = {"native": 800, "bucket": 512, "crop": 512, "square": 256, "exact": None}
+DEFAULT_SIDES = {
+    "native": 800,
+    "bucket": 512,
+    "crop": 512,
+    "square": 256,
+    "adm": 256,
+    "exact": None,
+}
+FLIP = "+flip"
 SIDE_STEP = 32
 MAX_SIDE = 8192
 MIN_NATIVE_AREA = 128 * 128
@@ -43,9 +51,12 @@ class View:
     name: str
     rule: str
     side: int | None
+    flip: bool = False
+    """Mirrors the result left to right. The geometry is that of the result before it."""
 
     def __str__(self) -> str:
         rule = self.rule if self.side is None else f"{self.rule}:{self.side}"
+        rule += FLIP if self.flip else ""
         return f"{self.name}={rule}" if self.name else rule
 
     def geometry(self, size: Size, patch_size: int) -> Geometry:
@@ -57,29 +68,31 @@ class View:
             scaled = _cover(size, target)
             width, height = (max(t, s // cell * cell) for t, s in zip(target, scaled, strict=True))
             return _centred(size, scaled, (width, height))
-        if self.rule == "square":
+        if self.rule in ("square", "adm"):
             side = max(1, self.side // patch_size) * patch_size
-            return _centred(size, _cover(size, (side, side)), (side, side))
+            halvings = _halvings(size, side) if self.rule == "adm" else 0
+            halved = size[0] >> halvings, size[1] >> halvings
+            return _centred(size, _cover(halved, (side, side)), (side, side))
         bucket = _best_bucket(size, self.side, cell)
         return _centred(size, size if self.rule == "crop" else _cover(size, bucket), bucket)
 
     def apply(self, image: Image.Image, patch_size: int) -> tuple[np.ndarray, Geometry]:
         """The pixels of an RGB image under this view, as read-only uint8 [height, width, 3]."""
         import numpy as np
-        from PIL import Image
+
+        from pipeline.images.resize import resize
 
         geometry = self.geometry(image.size, patch_size)
-        if image.size != geometry.scaled_size:
-            # Ids depend on the order of the passes, and Pillow changes it by version and shape.
-            for size in (geometry.scaled_size[0], image.height), geometry.scaled_size:
-                image = image.resize(size, Image.Resampling.BICUBIC)
-        if image.size != geometry.processed_size:
-            # Unlike `crop`, pasting does not depend on the program's MAX_IMAGE_PIXELS.
-            left, top = geometry.crop
-            canvas = Image.new("RGB", geometry.processed_size, "black")
-            canvas.paste(image, (-left, -top))
-            image = canvas
-        return np.asarray(image), geometry
+        width, height = geometry.processed_size
+        across, down = map(min, geometry.scaled_size, geometry.processed_size)
+        halvings = _halvings(image.size, width) if self.rule == "adm" else 0
+        pixels = resize(image, geometry.scaled_size, (*geometry.crop, across, down), halvings)
+        if (across, down) != (width, height):
+            pixels = np.pad(pixels, [(0, height - down), (0, width - across), (0, 0)])
+        if self.flip:
+            pixels = pixels[:, ::-1].copy()
+        pixels.flags.writeable = False
+        return pixels, geometry
 
 
 def parse_views(specs: Sequence[str]) -> tuple[View, ...]:
@@ -98,7 +111,10 @@ def parse_views(specs: Sequence[str]) -> tuple[View, ...]:
 
 def _parse_view(spec: str) -> View:
     name, named, rest = (part.strip() for part in spec.rpartition("="))
-    rule, sided, side = (part.strip() for part in rest.lower().partition(":"))
+    sizing, flip = rest.lower().removesuffix(FLIP), rest.lower().endswith(FLIP)
+    if "+" in sizing:
+        raise UsageError(f"The view {spec!r} has an unknown ending. The only one is {FLIP}.")
+    rule, sided, side = (part.strip() for part in sizing.partition(":"))
     if named and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name):
         raise UsageError(
             f"The view {spec!r} has a name that cannot be part of a field's name. "
@@ -110,7 +126,7 @@ def _parse_view(spec: str) -> View:
             f"with one of the rules {', '.join(DEFAULT_SIDES)}."
         )
     if not sided:
-        return View(name, rule, DEFAULT_SIDES[rule])
+        return View(name, rule, DEFAULT_SIDES[rule], flip)
     if rule == "exact":
         raise UsageError(f"The view {spec!r} has a side, but exact never scales. Write exact.")
     if not re.fullmatch("[0-9]{1,9}", side) or int(side) not in range(
@@ -120,7 +136,7 @@ def _parse_view(spec: str) -> View:
             f"The view {spec!r} has a bad side. Give a multiple of {SIDE_STEP} up to {MAX_SIDE}, "
             f"such as {rule}:{DEFAULT_SIDES[rule]}."
         )
-    return View(name, rule, int(side))
+    return View(name, rule, int(side), flip)
 
 
 def native_target(size: Size, side: int, cell: int) -> Size:
@@ -157,6 +173,11 @@ def _best_bucket(size: Size, side: int, cell: int) -> Size:
         return (across / down if across < down else down / across), bucket
 
     return max(buckets(side, cell), key=rank)
+
+
+def _halvings(size: Size, side: int) -> int:
+    """`adm` halves an image while its shorter side is at least twice `side`."""
+    return max(0, (min(size) // side).bit_length() - 1)
 
 
 def _cover(size: Size, target: Size) -> Size:

@@ -3,7 +3,7 @@ import hashlib
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -114,6 +114,31 @@ def test_crop_never_scales_and_pads_with_black_at_the_right_and_bottom():
     assert np.array_equal(pixels, np.pad(source, [(0, 38), (0, 28), (0, 0)]))
 
 
+@given(st.integers(8, 300), st.integers(8, 300), st.sampled_from([32, 64]))
+@example(64, 129, 32)
+@example(63, 129, 32)
+def test_adm_halves_with_a_box_then_scales_and_crops(width, height, side):
+    original = image = Image.fromarray(noise(width, height))
+    while min(image.size) >= 2 * side:
+        image = in_two_passes(image, (image.width // 2, image.height // 2), Image.Resampling.BOX)
+    scale = side / min(image.size)
+    image = in_two_passes(image, (round(image.width * scale), round(image.height * scale)))
+    left, top = (image.width - side) // 2, (image.height - side) // 2
+    pixels, found = view(f"adm:{side}").apply(original, 16)
+    assert np.array_equal(pixels, image.crop((left, top, left + side, top + side)))
+    assert found == Geometry(original.size, image.size, (left, top), (side, side))
+
+
+@pytest.mark.parametrize("spec", ["adm:32", "native", "crop:128", "exact"])
+def test_flip_mirrors_the_views_result(spec):
+    image = Image.fromarray(noise(112, 80))
+    (plain, geometry), (flipped, same) = (
+        view(spec + end).apply(image, 16) for end in ("", "+flip")
+    )
+    assert np.array_equal(flipped, plain[:, ::-1])
+    assert flipped.flags.c_contiguous and same == geometry
+
+
 def test_exact_refuses_a_side_that_is_no_multiple_of_the_patch():
     with pytest.raises(SampleError, match="multiples of 16, but the image is 48×20"):
         view("exact").geometry((48, 20), 16)
@@ -125,6 +150,10 @@ def test_views_have_one_spelling():
         "hi=bucket:512",
         "x=exact",
     ]
+    assert [str(view(spec)) for spec in ("m=ADM +flip", "exact+Flip")] == [
+        "m=adm:256+flip",
+        "exact+flip",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -133,6 +162,8 @@ def test_views_have_one_spelling():
         ([], "No view"),
         (["natvie:800"], "unknown rule"),
         (["square:100"], "multiple of 32"),
+        (["adm:256+flop"], "unknown ending"),
+        (["adm+flip+flip"], "unknown ending"),
         (["native:0"], "bad side"),
         (["native:"], "bad side"),
         (["bucket:999999968"], "bad side"),
