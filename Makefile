@@ -43,7 +43,7 @@ test-gpu:
 	$(GPU_PYTHON) -m pytest tests/gpu -m gpu
 
 bench-gpu:
-	PYTHONPATH=. $(GPU_PYTHON) benchmarks/engine.py --device cuda
+	$(GPU_PYTHON) -u benchmarks/engine.py --device cuda
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and \

@@ -1,13 +1,13 @@
 """The engine's speed, beside the machine's matrix rate and the same network in `transformers`.
 
-The weights are generated in the published shapes, and the pixels are noise.
+The weights are generated in the published shapes, and so are JPEGs in photographs' sizes.
 """
 
 from __future__ import annotations
 
 import argparse
 import logging
-import random
+import os
 import re
 import sys
 import tempfile
@@ -26,19 +26,26 @@ import numpy as np
 import torch
 
 from benchmarks.baseline import Baseline
-from benchmarks.rates import attention_rates, product_contenders
+from benchmarks.kernels import compare_attention, compare_linear
 from benchmarks.timing import print_table, rates_side_by_side
 from pipeline.errors import UsageError
-from pipeline.images.views import parse_views
+from pipeline.images.views import View, parse_views
 from pipeline.model.config import TokenizerConfig
 from pipeline.model.engine import Engine
 from pipeline.model.failures import cause_of
 from pipeline.model.generate import generate_checkpoint
 from pipeline.model.hardware import PRECISIONS, choose_device, is_native
-from pipeline.model.patches import batches_within
 from pipeline.model.source import locate_model
+from pipeline.tools.bench import (
+    count_flops,
+    decode_and_size,
+    encode_all,
+    fill_batches,
+    generate_jpegs,
+    matrix_workloads,
+)
 
-VIEWS = ("bucket:256", "bucket:512", "native:800")
+VIEWS = ("square:512", "bucket:256", "bucket:512", "native:800")
 Images = Sequence[np.ndarray]
 
 
@@ -48,6 +55,7 @@ def main() -> None:
     parser.add_argument("--depth", type=int, help="blocks; default: 40 on a GPU, 4 on a CPU")
     parser.add_argument("--precision", default="auto", choices=["auto", *PRECISIONS])
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--fused", action=argparse.BooleanOptionalAction)
     parser.add_argument("--token-budget", type=int)
     parser.add_argument("--views", nargs="+", default=VIEWS, choices=VIEWS)
     parser.add_argument("--rounds", type=int, default=3)
@@ -68,55 +76,87 @@ def main() -> None:
 
 
 def measure(model: Path, device: torch.device, options: argparse.Namespace) -> None:
-    start = time.perf_counter()
-    engine = Engine(
+    load = partial(
+        Engine,
         locate_model(model),
         device=device,
         precision=options.precision,
         token_budget=options.token_budget,
         compile=options.compile,
     )
-    start_up, graphs = time.perf_counter() - start, compiled_graphs()
-    workloads = {view: make_images(view, engine) for view in options.views}
-    for images in workloads.values():
-        run_engine(engine, images)
+    start = time.perf_counter()
+    engine = load(fused=options.fused)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {options.depth} blocks")
     print(", ".join(f"{key} {value}" for key, value in engine.details.items()))
-    print(f"start-up {start_up:.1f} s, peak memory {peak_bytes(device) / 1e9:.2f} GB")
+    print(f"start-up {time.perf_counter() - start:.1f} s")
     print(f"median (lowest–highest) of {options.rounds} rounds")
-    baselines = {} if options.no_baseline else load_baselines(model, engine)
+    files, views = generate_jpegs(), [parse_views([spec])[0] for spec in options.views]
+    workloads = {
+        view: fill_batches(
+            engine, [decode_and_size(view, engine.config.patch_size, f) for f in files]
+        )
+        for view in views
+    }
+    # A shape that needed new code would end in a warning, and in `compiled` being false.
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for images in workloads.values():
+            encode_all(engine, images)
+    print(f"peak memory {peak_bytes(device) / 1e9:.2f} GB")
     for view, images in workloads.items():
-        print_table([view, ""], compare(engine, baselines, images, options.rounds).items())
-    print(f"\nrecompilations after start-up: {compiled_graphs() - graphs}")
+        print_table([str(view), ""], compare(engine, {}, images, options.rounds).items())
+    view, images = next(iter(workloads.items()))
     if device.type == "cuda":
-        kernels = attention_rates(engine, options.rounds)
-        print_table(["attention", "TFLOP/s"], [(k, f"{v * 1e-12:.0f}") for k, v in kernels.items()])
+        with_decoding(engine, view, files, options.rounds)
+        compare_attention(engine, options.rounds)
+        if engine.precision != "fp32" and torch.cuda.get_device_capability(device)[0] >= 8:
+            compare_linear(engine, options.rounds)
+            against_other_path(
+                engine, load(fused=not engine.details["fused"]), images, options.rounds
+            )
+    if not options.no_baseline and (baselines := load_baselines(model, engine)):
+        figures = compare(engine, baselines, images, options.rounds)
+        print_table([f"{view}, beside transformers", ""], figures.items())
 
 
-def make_images(spec: str, engine: Engine) -> Images:
-    """Squares for the buckets, and photographs' sizes for `native`. A GPU gets several batches."""
-    (view,), sizes = parse_views([spec]), random.Random(0)
-    tokens = engine.token_budget * (8 if engine.device.type == "cuda" else 1)
-    images: list[np.ndarray] = []
-    while sum(map(count_tokens, images)) < tokens or len(images) < 2 + (view.rule == "native"):
-        size = 1024, 1024
-        if view.rule == "native":
-            width = round(2 ** sizes.uniform(8, 10.5))
-            size = width, round(width * sizes.choice([9 / 16, 2 / 3, 3 / 4, 1, 4 / 3, 3 / 2]))
-        width, height = view.geometry(size, engine.config.patch_size).processed_size
-        noise = np.random.default_rng(len(images))
-        images.append(noise.integers(0, 256, (height, width, 3), np.uint8))
-    return images
+def with_decoding(engine: Engine, view: View, files: Sequence[bytes], rounds: int) -> None:
+    """Threads of the same process decode, as in a worker, and compete with it for the GIL."""
+    size = partial(decode_and_size, view, engine.config.patch_size)
+    images = [size(data) for data in files]
+    repeats, threads = 2 * len(fill_batches(engine, images)) // len(files), os.cpu_count()
+    with ThreadPoolExecutor(threads) as pool:
+        contenders: dict[str, Callable[[], float]] = {
+            "pixels": partial(encode_all, engine, images * repeats),
+            "JPEGs": lambda: encode_all(engine, pool.map(size, [*files] * repeats)),
+        }
+        rates = rates_side_by_side(contenders, rounds, warm_up=False)
+    per_operation = len(images) / count_flops(engine, images)
+    rows = [
+        (name, f"{rate * per_operation:.0f}", f"{rate / rates['pixels']:.0%}")
+        for name, rate in rates.items()
+    ]
+    print_table([f"{view}, {threads} decoding threads", "images/s", "share"], rows)
+
+
+def against_other_path(engine: Engine, other: Engine, images: Images, rounds: int) -> None:
+    """This decides whether the fused kernels should be the default on a kind of GPU."""
+    contenders = {
+        next((key for key in ("fused", "compiled") if each.details[key]), "eager"): partial(
+            encode_all, each, images
+        )
+        for each in (engine, other)
+    }
+    rates = rates_side_by_side(contenders, rounds)
+    print_table(["path", "TFLOP/s"], [(name, f"{r * 1e-12:.0f}") for name, r in rates.items()])
 
 
 def compare(
     engine: Engine, baselines: dict[str, Baseline], images: Images, rounds: int
 ) -> dict[str, str]:
-    products = product_contenders(engine)
+    products = matrix_workloads(engine)
     for product in products.values():
         product()
     rivals = baseline_contenders(engine, baselines, images)
-    contenders = products | {"ours": partial(run_engine, engine, images)} | rivals
+    contenders = products | {"ours": partial(encode_all, engine, images)} | rivals
     rates = rates_side_by_side(contenders, rounds, warm_up=False)
 
     def best(names: Iterable[str], word: str = "") -> str:
@@ -137,19 +177,6 @@ def compare(
         figures[f"× best {precision} baseline"] = f"{ours / rates[fastest]:.2f}"
         figures[f"best {precision} baseline"] = fastest.partition(", ")[2]
     return figures
-
-
-def run_engine(engine: Engine, images: Images) -> float:
-    """As a worker calls it: for a GPU, a second thread copies the next batch meanwhile."""
-    batches = batches_within(images, engine.config.patch_size, engine.token_budget)
-    if engine.device.type == "cuda":
-        with ThreadPoolExecutor(2) as pool:
-            results = list(pool.map(engine.encode_pixels, batches))
-    else:
-        results = [engine.encode_pixels(batch) for batch in batches]
-    if any(result.widened or result.splits for result in results):
-        print("note: a batch overflowed or was split, which slows this round")
-    return count_flops(engine, images)
 
 
 def load_baselines(model: Path, engine: Engine) -> dict[str, Baseline]:
@@ -188,26 +215,12 @@ def baseline_contenders(
         for size in (1, *sizes):
             some = images[: size * max(2, 32 // size)]
             try:  # A GPU plans its kernels for each shape. A CPU needs only to touch its weights.
-                run(baseline, some if on_gpu else [min(some, key=count_tokens)], size)
+                run(baseline, some if on_gpu else [min(some, key=np.size)], size)
             except torch.OutOfMemoryError:
                 print(f"the baseline in {name} does not fit at a batch of {size}")
             else:
                 contenders[f"{name}, batch {size}"] = partial(run, baseline, some, size)
     return contenders
-
-
-def count_tokens(image: np.ndarray) -> int:
-    return image.shape[0] * image.shape[1] // TokenizerConfig.patch_size**2
-
-
-def count_flops(engine: Engine, images: Images) -> float:
-    return sum(engine.config.flops(count_tokens(image)) for image in images)
-
-
-def compiled_graphs() -> int:
-    from torch._dynamo.utils import counters
-
-    return counters["stats"]["unique_graphs"]
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -38,7 +38,7 @@ from pipeline.tools.demo.photographs import Photograph, load_photographs, write_
 from pipeline.tools.demo.steps import TRUNK
 from pipeline.tools.fit.fitting import fit_tokenizer
 
-TARGET = 0.99
+TARGET = 0.996
 BATCH_TOKENS = 8192
 Images = Sequence[np.ndarray]
 
@@ -61,7 +61,7 @@ def main() -> None:
             kept = measure(source, device, images)
     except (ShardtokError, OSError) as error:
         parser.error(str(error))
-    print(f"fp16 keeps {kept:.2%} of float32's ids; the target is {TARGET:.0%}")
+    print(f"fp16 keeps {kept:.2%} of float32's ids; the target is {TARGET:.1%}")
     sys.exit(kept < TARGET)
 
 
@@ -116,7 +116,7 @@ def through_the_shortlist(
     source: ModelSource, engine: Engine, images: Images
 ) -> tuple[np.ndarray, float]:
     with engine.running():
-        quantizer = load_quantizer(open_checkpoint(source), engine.device, rough=True)
+        quantizer = load_quantizer(open_checkpoint(source), engine.device, fp16_shortlist=True)
         cut = (cut_patches([image], source.config.patch_size) for image in images)
         features = torch.cat(
             [engine.encoder(engine.normalize(p.to(engine.device)), grids) for p, grids in cut]

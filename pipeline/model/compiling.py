@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pipeline.model.encoder import Block, Encoder, Half
 from pipeline.model.failures import cause_of, is_out_of_memory
+from pipeline.model.torch_private import mark_rows_dynamic
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +61,8 @@ class CompiledHalves:
             torch.randn(shape, generator=generator, device=encoder.device, dtype=dtype)
             for dtype in (torch.float32, encoder.dtype)
         )
-        torch._dynamo.mark_dynamic(x, 0)
-        torch._dynamo.mark_dynamic(other, 0)
+        mark_rows_dynamic(x)
+        mark_rows_dynamic(other)
         block = encoder.blocks[0]
         for got, wanted in zip(compiled(block, x, other), eager(block, x, other), strict=True):
             error = (got.float() - wanted.float()).norm() / wanted.float().norm()

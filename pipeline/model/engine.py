@@ -21,6 +21,7 @@ from pipeline.model.compiling import CompiledHalves
 from pipeline.model.config import QUANTIZER_PREFIX
 from pipeline.model.encoder import Encoder
 from pipeline.model.failures import cause_of, is_out_of_memory
+from pipeline.model.fused import fuse, is_faster
 from pipeline.model.patches import Normalizer, cut_patches
 from pipeline.model.quantizer import NOT_FINITE, Quantizer
 from pipeline.model.source import ModelSource
@@ -53,8 +54,9 @@ class Engine:
         token_budget: int | None = None,
         digest: str | None = None,
         compile: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
-        """`compile` defaults to yes on a GPU, and to no on a CPU."""
+        """`fused` is the default where it is faster, and `compile` on any other GPU."""
         if token_budget is not None and token_budget < 1:
             raise UsageError(f"The token budget is {token_budget}, but must be at least 1.")
         self.config = source.config
@@ -62,6 +64,7 @@ class Engine:
         self.precision = hardware.choose_precision(precision, self.device)
         self.token_budget = token_budget or hardware.default_token_budget(self.device)
         self.lock = threading.Lock()
+        self._warned: set[str] = set()
         on_gpu = self.device.type == "cuda"
         self._device_name = hardware.device_name(self.device)
         self._streams: HostStreams | CudaStreams = HostStreams(self.lock)
@@ -76,12 +79,16 @@ class Engine:
         self._advised = False
         with self.running():
             # First, so that what folding needs for a moment is free before the blocks arrive.
-            rough = on_gpu and self.precision != "fp32"
-            self.quantizer = load_quantizer(self._checkpoint, self.device, rough)
+            fp16_shortlist = on_gpu and self.precision != "fp32"
+            self.quantizer = load_quantizer(self._checkpoint, self.device, fp16_shortlist)
             self.normalize = Normalizer(self.config.normalization, self.device)
             compile = on_gpu if compile is None else compile
-            self.encoder = self._load_encoder(self.precision, compile)
-            if compile:
+            if fused is None:
+                fused = is_faster(self.device, hardware.PRECISIONS[self.precision])
+            self.encoder = self._load_encoder(self.precision, plain_weights=compile or fused)
+            if fused:
+                fuse(self.encoder)
+            if compile and not self.encoder.fused:
                 self._compiled = CompiledHalves(self.encoder, self.token_budget)
         log.info(
             "Loaded %s: %s", source.name, ", ".join(f"{k} {v}" for k, v in self.details.items())
@@ -94,6 +101,7 @@ class Engine:
             "device": self._device_name,
             "precision": self.precision,
             "attention": self.encoder.attention.name,
+            "fused": self.encoder.fused is not None,
             "compiled": bool(self._compiled and self._compiled.active),
             "token_budget": self.token_budget,
         }
@@ -109,7 +117,7 @@ class Engine:
             overflowed = [index for index, ids in enumerate(first.ids) if _not_finite(ids)]
             if not overflowed:
                 return first
-            again = self._encode_fitting(self.wide_encoder(), [images[i] for i in overflowed])
+            again = self.encode_in_float32([images[index] for index in overflowed])
         if any(map(_not_finite, again.ids)):
             raise ShardError(
                 "not_finite",
@@ -120,19 +128,30 @@ class Engine:
         ids = [mended.get(index, ids) for index, ids in enumerate(first.ids)]
         return Encoded(ids, len(mended), first.splits + again.splits, first.seconds + again.seconds)
 
+    def encode_in_float32(self, images: Sequence[np.ndarray]) -> Encoded:
+        with self.running():
+            return self._encode_fitting(self.wide_encoder(), images)
+
     def wide_encoder(self) -> Encoder:
         """The encoder in float32, from the file's own weights. It is loaded on first need."""
         if self.precision == "fp32":
             return self.encoder
         with self.lock:
             if self._wide_encoder is None:
-                log.info("An image overflowed %s; loading float32 weights too", self.precision)
+                log.info("Loading float32 weights beside those in %s", self.precision)
                 self._wide_encoder = self._load_encoder("fp32")
             return self._wide_encoder
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Shuts out the calling thread's autograd, autocast and stream, and names failures."""
+        for setting in hardware.lossy_settings(self.device) - self._warned:
+            self._warned.add(setting)
+            log.warning(
+                "This program has set %s, which lowers the precision of the tokenizer's matrix "
+                "multiplications and changes some ids. Undo it while encoding.",
+                setting,
+            )
         try:
             with (
                 torch.inference_mode(False),
@@ -167,7 +186,7 @@ class Engine:
         return Encoded(a.ids + b.ids, 0, a.splits + b.splits + 1, a.seconds + b.seconds)
 
     def _encode_batch(self, encoder: Encoder, images: Sequence[np.ndarray]) -> Encoded:
-        patches, grids = cut_patches(images, self.config.patch_size, self._streams.pinned)
+        patches, grids = cut_patches(images, self.config.patch_size)
 
         def work(patches: Tensor) -> tuple[Tensor, Tensor]:
             features = encoder(self.normalize(patches), grids)
@@ -195,17 +214,18 @@ class Engine:
                     "bf16" if self.precision == "fp16" else "fp32",
                 )
 
-    def _load_encoder(self, precision: str, compilable: bool = False) -> Encoder:
+    def _load_encoder(self, precision: str, plain_weights: bool = False) -> Encoder:
         load = partial(self._checkpoint.load, device=self.device)
-        return Encoder(self.config, load, self.device, hardware.PRECISIONS[precision], compilable)
+        dtype = hardware.PRECISIONS[precision]
+        return Encoder(self.config, load, self.device, dtype, plain_weights)
 
 
-def load_quantizer(checkpoint: Checkpoint, device: torch.device, rough: bool) -> Quantizer:
+def load_quantizer(checkpoint: Checkpoint, device: torch.device, fp16_shortlist: bool) -> Quantizer:
     codebook, weight, bias = (
         checkpoint.load(QUANTIZER_PREFIX + key, torch.float32, device)
         for key in ("quantize.embedding.weight", "quant_conv.weight", "quant_conv.bias")
     )
-    return Quantizer(codebook, weight.flatten(1), bias, rough)
+    return Quantizer(codebook, weight.flatten(1), bias, fp16_shortlist)
 
 
 def _not_finite(ids: np.ndarray) -> bool:

@@ -69,6 +69,21 @@ def is_native(precision: str, device: torch.device) -> bool:
     return not _HALF_INSTRUCTIONS[precision].isdisjoint(flags)
 
 
+def lossy_settings(device: torch.device) -> set[str]:
+    """PyTorch's settings that lower precision. They hold for all threads, so we leave them be."""
+    backend = "cuda" if device.type == "cuda" else "mkldnn"
+    settings = getattr(torch.backends, backend).matmul
+    found = set()
+    if settings.fp32_precision in ("tf32", "bf16"):
+        found.add(
+            f"torch.backends.{backend}.matmul.fp32_precision to {settings.fp32_precision!r} "
+            "(as allow_tf32 and set_float32_matmul_precision do)"
+        )
+    if backend == "cuda" and settings.allow_fp16_accumulation:
+        found.add("torch.backends.cuda.matmul.allow_fp16_accumulation")
+    return found
+
+
 def default_token_budget(device: torch.device) -> int:
     """Follows from the device's model and never from free memory, so that batches repeat."""
     if device.type == "cpu":

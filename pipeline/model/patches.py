@@ -45,13 +45,11 @@ def batches_within(
         yield batch
 
 
-def cut_patches(
-    images: Sequence[np.ndarray], patch_size: int, pinned: bool = False
-) -> tuple[Tensor, list[Grid]]:
+def cut_patches(images: Sequence[np.ndarray], patch_size: int) -> tuple[Tensor, list[Grid]]:
     """uint8 [patches, row, column, channel], row by row and image by image."""
     grids = [grid_of(image, patch_size) for image in images]
     shape = sum(rows * columns for rows, columns in grids), patch_size, patch_size, 3
-    patches = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    patches = torch.empty(shape, dtype=torch.uint8, device="cpu")
     free = patches.numpy()
     for image, (rows, columns) in zip(images, grids, strict=True):
         # Channels stay last, so that the host copies whole rows; the device moves them later.

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.model.products import arrange, linear
+from pipeline.model.linear import arrange, linear
 
 NOT_FINITE = -1
 UNSETTLED = -2
@@ -15,13 +15,15 @@ _CHUNK_TOKENS = 4096
 _SHORTLIST = 4
 _GROUP = 128
 # Rounding both unit vectors and their product to fp16 moves a score by at most 3 × 2**-11.
-_ROUGH_ERROR = 2**-9
+_FP16_ERROR = 2**-9
 
 
 class Quantizer:
-    """With `rough`, it scores in fp16, for tensor cores, and still gives float32's ids."""
+    """With `fp16_shortlist`, it scores in fp16, for tensor cores, and still gives float32's ids."""
 
-    def __init__(self, codebook: Tensor, weight: Tensor, bias: Tensor, rough: bool = False) -> None:
+    def __init__(
+        self, codebook: Tensor, weight: Tensor, bias: Tensor, fp16_shortlist: bool = False
+    ) -> None:
         """float32 [codes, embed], and `quant_conv` as [embed, hidden] and [embed]."""
         # Cosine argmax ignores the feature's length, so quant_conv folds into the codebook.
         codes = F.normalize(codebook, dim=1)
@@ -31,9 +33,9 @@ class Quantizer:
         longest = torch.hypot(self._weight.norm(dim=1), self._bias).max().clamp(min=1e-30)
         self._weight /= longest
         self._bias /= longest
-        self._rough: Tensor | None = None
-        if rough and len(codes) > _SHORTLIST:
-            self._rough = _with_column(self._weight, self._bias)
+        self._fp16_weight: Tensor | None = None
+        if fp16_shortlist and len(codes) > _SHORTLIST:
+            self._fp16_weight = _with_column(self._weight, self._bias)
         else:
             self._weight = arrange(self._weight)
 
@@ -43,7 +45,7 @@ class Quantizer:
 
     def propose(self, features: Tensor) -> Tensor:
         """Ids, NOT_FINITE or UNSETTLED. It never waits for the device."""
-        pick = self._pick_exactly if self._rough is None else self._pick_from_shortlist
+        pick = self._pick_exactly if self._fp16_weight is None else self._pick_from_shortlist
         return torch.cat([pick(chunk) for chunk in features.split(_CHUNK_TOKENS)])
 
     def settle(self, ids: Tensor, features: Tensor) -> Tensor:
@@ -59,15 +61,15 @@ class Quantizer:
         return ids.where(best.isfinite(), NOT_FINITE)
 
     def _pick_from_shortlist(self, features: Tensor) -> Tensor:
-        assert self._rough is not None
+        assert self._fp16_weight is not None
         shrink = (features.norm(dim=1).square() + 1).rsqrt()
         units = _with_column(features * shrink[:, None], shrink)
-        rough, codes = _highest(F.linear(units, self._rough))
+        fp16_scores, codes = _highest(F.linear(units, self._fp16_weight))
         codes = codes.sort().values  # The lowest index wins a tie.
         scores = (self._weight[codes] @ features[:, :, None])[:, :, 0] + self._bias[codes]
         best, place = scores.max(1)
         # No code off the list can beat this bound. NaN compares false, and so is settled later.
-        certain = best * shrink > rough[:, -1].float() + _ROUGH_ERROR
+        certain = best * shrink > fp16_scores[:, -1].float() + _FP16_ERROR
         return codes.gather(1, place[:, None])[:, 0].where(certain, UNSETTLED)
 
 

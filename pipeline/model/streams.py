@@ -18,8 +18,6 @@ Work = Callable[[Tensor], tuple[Tensor, Tensor]]
 class HostStreams:
     """On a CPU nothing moves, and the work is done when its call returns."""
 
-    pinned = False
-
     def __init__(self, lock: threading.Lock) -> None:
         self._lock = lock
 
@@ -37,9 +35,11 @@ class HostStreams:
 
 
 class CudaStreams:
-    """The lock is held only while kernels are queued, so the next batch queues behind this one."""
+    """The lock is held only while kernels are queued, so the next batch queues behind this one.
 
-    pinned = True
+    Copies run on a second stream, where they overlap the batch before. They use no pinned memory
+    and no `record_stream`: after a sticky CUDA error, freeing such a tensor aborts the process.
+    """
 
     def __init__(self, lock: threading.Lock, device: torch.device) -> None:
         self._lock, self._device = lock, device
@@ -52,24 +52,20 @@ class CudaStreams:
         start = torch.cuda.Event(enable_timing=True)
         # A blocking event sleeps, where the default would spin on a core that decoding needs.
         end = torch.cuda.Event(enable_timing=True, blocking=True)
-        host_ids = torch.empty(len(patches), dtype=torch.int64, device="cpu", pin_memory=True)
         with self.side():
-            uploaded = patches.to(self._device, non_blocking=True)
-            arrived = self._side.record_event()
-        uploaded.record_stream(self._compute)
+            uploaded = patches.to(self._device)
 
-        def launch() -> Tensor:
+        def launch() -> tuple[Tensor, Tensor]:
             with self._lock, torch.no_grad(), torch.cuda.device(self._device):
-                self._compute.wait_event(arrived)
                 start.record(self._compute)
                 ids, features = work(uploaded)
-                host_ids.copy_(ids, non_blocking=True)
                 end.record(self._compute)
-            return features
+            return ids, features
 
-        features = self._launcher.submit(launch).result()
+        ids, features = self._launcher.submit(launch).result()
         end.synchronize()
-        return host_ids, features, start.elapsed_time(end) / 1000
+        with self.side():
+            return ids.cpu(), features, start.elapsed_time(end) / 1000
 
     def compute(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._compute)

@@ -9,9 +9,10 @@ from tests.support.checkpoints import engine_for
 
 
 @pytest.fixture(scope="session", autouse=True)
-def gpu():
+def gpu(pytestconfig):
     if not torch.cuda.is_available():
-        pytest.skip("PyTorch sees no CUDA device")
+        asked_for = pytestconfig.getoption("markexpr") == "gpu"
+        (pytest.exit if asked_for else pytest.skip)("PyTorch sees no CUDA device")
     return torch.device("cuda", 0)
 
 
@@ -26,6 +27,11 @@ def wide_model(gpu, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tuned(gpu, wide_model):
     return engine_for(wide_model, gpu)
+
+
+@pytest.fixture(scope="session")
+def compiled(gpu, wide_model):
+    return engine_for(wide_model, gpu, fused=False)
 
 
 @pytest.fixture(scope="session")

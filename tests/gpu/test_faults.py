@@ -29,7 +29,7 @@ def test_a_failed_kernel_is_a_device_error(tiny_model):
 import sys, torch
 from pipeline.errors import DeviceError
 from tests.support.checkpoints import engine_for, noise_images
-engine = engine_for(sys.argv[1], "cuda", compile=False)
+engine = engine_for(sys.argv[1], "cuda", compile=False, fused=False)
 beyond = torch.tensor([10**6], device="cuda")
 engine.encoder.blocks[1].fc1.register_forward_hook(lambda _, __, y: y + y[beyond])
 try:
@@ -40,4 +40,4 @@ except DeviceError as error:
     done = subprocess.run(
         [sys.executable, "-c", script, tiny_model], capture_output=True, text=True
     )
-    assert "condemned:" in done.stdout, done.stderr
+    assert "condemned:" in done.stdout and done.returncode == 0, done.stderr

@@ -8,11 +8,18 @@ import torch
 from PIL import Image
 
 from pipeline import ImageTokenizer
-from pipeline.model.attention import SDPA, candidates
-from pipeline.model.packing import pack
+from pipeline.model.attention import SDPA, candidates, find_boundaries
 from pipeline.model.patches import cut_patches
 from pipeline.model.quantizer import UNSETTLED
-from tests.support.checkpoints import engine_for, flat, noise_images, overflow_on_white
+from tests.support.checkpoints import (
+    REFERENCE_MODEL,
+    engine_for,
+    flat,
+    noise_images,
+    overflow_on_white,
+    reference_case,
+    torch_setting,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -31,18 +38,34 @@ def test_float32_gives_the_references_ids(gpu, shared):
     assert tokenizer.encode_batch(images) == [each["token_ids"] for each in golden.values()]
 
 
+def test_float32_gives_the_stored_ids_of_transformers(gpu):
+    images, wanted = reference_case()
+    engine = engine_for(REFERENCE_MODEL, gpu, precision="fp32", compile=False)
+    assert flat(engine.encode_pixels(images).ids).tolist() == wanted
+
+
 def test_float32_agrees_with_the_cpu(exact, wide_model):
     assert agreement(exact, engine_for(wide_model), noise_images([(32, 32), (5, 9)])) >= 0.998
 
 
-def test_the_default_is_compiled_fp16_with_the_first_kernel(gpu, tuned):
-    first = [*candidates(gpu, torch.float16), SDPA][0]
-    wanted = {"precision": "fp16", "compiled": True, "attention": first.name}
+def test_the_default_is_fp16_fused_or_compiled_with_the_first_kernel(gpu, tuned):
+    first = [*candidates(gpu, torch.float16, 96), SDPA][0]
+    fused = torch.cuda.get_device_capability(gpu)[0] == 9
+    wanted = {"precision": "fp16", "fused": fused, "compiled": not fused, "attention": first.name}
     assert {key: tuned.details[key] for key in wanted} == wanted
 
 
-def test_the_default_keeps_float32s_ids(tuned, exact):
-    assert agreement(tuned, exact, noise_images(GRIDS)) >= 0.99
+def test_fp16_keeps_float32s_ids(tuned, compiled, exact):
+    for engine in tuned, compiled:
+        assert agreement(engine, exact, noise_images(GRIDS * 4)) >= 0.996
+
+
+def test_a_programs_lossy_settings_are_named(gpu, tiny_model, caplog):
+    engine = engine_for(tiny_model, gpu, compile=False)
+    for setting in ("fp32_precision", "tf32"), ("allow_fp16_accumulation", True):
+        with torch_setting(torch.backends.cuda.matmul, *setting):
+            engine.encode_pixels(noise_images())
+    assert "allow_tf32" in caplog.text and "allow_fp16_accumulation" in caplog.text
 
 
 def test_bf16_keeps_most(gpu, wide_model, exact):
@@ -52,11 +75,12 @@ def test_bf16_keeps_most(gpu, wide_model, exact):
 
 @pytest.mark.parametrize("lengths", [[1024] * 8, [2500, 1, 64, 988, 988, 3], [4], [64] * 130])
 def test_every_kernel_agrees_with_float32(gpu, lengths):
-    for kernel in [*candidates(gpu, torch.float16), SDPA]:
-        packing, generator = pack(lengths, gpu, kernel.steady), torch.Generator(gpu).manual_seed(0)
-        shape = sum(lengths) + packing.filler, 3, 16, 96
+    for kernel in [*candidates(gpu, torch.float16, 96), SDPA]:
+        bounds = find_boundaries(lengths, gpu, kernel.static_shapes)
+        generator = torch.Generator(gpu).manual_seed(0)
+        shape = sum(lengths) + bounds.filler, 3, 16, 96
         qkv = torch.randn(shape, generator=generator, device=gpu).half()
-        distance = (kernel.run(qkv, packing) - SDPA.run(qkv.float(), packing)).abs().max()
+        distance = (kernel.run(qkv, bounds) - SDPA.run(qkv.float(), bounds)).abs().max()
         assert distance < 0.01, kernel.name
 
 
@@ -67,11 +91,11 @@ def test_the_shortlist_gives_the_float32_quantizers_ids(gpu, tuned, exact):
     assert (tuned.quantizer(features) != exact.quantizer(features)).sum() <= 2
 
 
-def test_new_shapes_compile_nothing(tuned):
+def test_new_shapes_compile_nothing(compiled):
     with torch.compiler.set_stance("fail_on_recompile"):
         for grids in [(1, 2)], [(48, 32)], [(64, 64)], GRIDS, [(32, 32)] * 40:
-            tuned.encode_pixels(noise_images(grids))
-    assert tuned.details["compiled"]  # A refused recompilation would have ended in eager code.
+            compiled.encode_pixels(noise_images(grids))
+    assert compiled.details["compiled"]  # A refused recompilation would end in eager code.
 
 
 def test_a_batch_gives_the_same_ids_on_any_thread_and_in_a_new_engine(gpu, tuned, wide_model):

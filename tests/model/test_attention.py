@@ -13,8 +13,16 @@ import torch
 
 from pipeline.errors import UsageError
 from pipeline.model import attention
-from pipeline.model.attention import FLASH_2, FLASH_3, SDPA, TORCH_CUDNN, TORCH_FLASH, Attention
-from pipeline.model.packing import pack
+from pipeline.model.attention import (
+    FLASH_2,
+    FLASH_3,
+    SDPA,
+    TORCH_CUDNN,
+    TORCH_FLASH,
+    TRITON,
+    Attention,
+    find_boundaries,
+)
 from tests.support.checkpoints import engine_for, flat, noise_images
 
 CPU = torch.device("cpu")
@@ -90,7 +98,7 @@ def test_early_flash_3_builds_return_a_pair(install):
 
 
 def test_a_kernel_that_is_broken_or_wrong_is_passed_over_aloud(install, caplog):
-    across = Attention("across", lambda qkv, _: SDPA.run(qkv, pack([len(qkv)], CPU)))
+    across = Attention("across", lambda qkv, _: SDPA.run(qkv, find_boundaries([len(qkv)], CPU)))
     nan = Attention("nan", lambda qkv, packing: SDPA.run(qkv, packing) * torch.nan)
     assert first_working(FLASH_2, across, nan) is SDPA
     assert [record.args[0] for record in caplog.records] == ["flash-attn-2", "across", "nan"]
@@ -99,8 +107,8 @@ def test_a_kernel_that_is_broken_or_wrong_is_passed_over_aloud(install, caplog):
 @pytest.mark.parametrize(
     ("generation", "installed", "version", "wanted"),
     [
-        (9, True, "2.14.1", [FLASH_3, TORCH_CUDNN, FLASH_2, TORCH_FLASH]),
-        (9, False, "2.11.0", [TORCH_FLASH]),
+        (9, True, "2.14.1", [FLASH_3, TORCH_CUDNN, TRITON, FLASH_2, TORCH_FLASH]),
+        (9, False, "2.11.0", [TRITON, TORCH_FLASH]),
         (10, True, "2.14.1", [TORCH_CUDNN, FLASH_2, TORCH_FLASH]),
         (8, True, "2.14.1", [FLASH_2, TORCH_FLASH]),
         (7, True, "2.14.1", []),
@@ -109,11 +117,12 @@ def test_a_kernel_that_is_broken_or_wrong_is_passed_over_aloud(install, caplog):
 def test_candidates_follow_the_device(install, monkeypatch, generation, installed, version, wanted):
     for name in ("flash_attn", "flash_attn_interface") * installed:
         install(name, None)
+    install("triton", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 92400)
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
-    assert attention.candidates(torch.device("cuda"), torch.float16) == wanted
-    assert attention.candidates(torch.device("cuda"), torch.float32) == []
+    assert attention.candidates(torch.device("cuda"), torch.float16, 96) == wanted
+    assert attention.candidates(torch.device("cuda"), torch.float32, 96) == []
 
 
 def test_the_environment_steps_past_a_kernel(kernels_on_cpu, monkeypatch):
@@ -127,13 +136,13 @@ def test_the_environment_steps_past_a_kernel(kernels_on_cpu, monkeypatch):
         choose()
 
 
-def test_steady_packing_turns_a_thousand_full_batches_into_few_shapes():
+def test_static_shapes_turn_a_thousand_full_batches_into_few_shapes():
     generator, shapes, filler = random.Random(0), set(), 0
     for _ in range(1000):
         lengths = []
         while sum(lengths) + (length := 4 * generator.randint(16, 625)) <= 33792:
             lengths.append(length)
-        packing = pack(lengths, CPU, steady=True)
+        packing = find_boundaries(lengths, CPU, static_shapes=True)
         assert packing.offsets.diff().tolist()[: len(lengths)] == lengths
         assert packing.offsets[-1] <= 33792
         shapes.add((int(packing.offsets[-1]), len(packing.offsets), packing.longest))

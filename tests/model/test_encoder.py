@@ -6,10 +6,16 @@ from PIL import Image
 from benchmarks.baseline import Baseline
 from pipeline import ImageTokenizer
 from pipeline.model.config import ACTIVATIONS, CLIP_MEAN, CLIP_STD, Normalization
-from pipeline.model.encoder import Encoder
+from pipeline.model.encoder import Encoder, PositionTables
 from pipeline.model.generate import TINY, generate_checkpoint
-from pipeline.model.positions import PositionTables
-from tests.support.checkpoints import MIXED_GRIDS, engine_for, flat, noise_images
+from tests.support.checkpoints import (
+    MIXED_GRIDS,
+    REFERENCE_MODEL,
+    engine_for,
+    flat,
+    noise_images,
+    reference_case,
+)
 
 WIDE = {"hidden_size": 512, "num_heads": 4, "intermediate_size": 512, "attention_bias": False}
 SHAPES = [{"hidden_act": name} for name in ACTIVATIONS] + [
@@ -78,3 +84,19 @@ def test_position_tables_are_reused_within_a_bound():
     assert tables[5, 8] is first and tables.held_bytes == (40 + 36) * 8 * 4
     assert tables[8, 5] is not second and torch.equal(tables[8, 5], second)
     assert len(tables[20, 20]) == 400 and tables.held_bytes == 0
+
+
+def test_the_ids_stored_for_the_gpu_tests_are_those_of_transformers():
+    images, stored = reference_case()
+    assert flat(Baseline(REFERENCE_MODEL).encode(images)).tolist() == stored
+    assert len(set(stored)) > 10
+
+
+def test_the_patch_layer_is_exact_in_every_precision(tmp_path):
+    generate_checkpoint(tmp_path, dtype=torch.float32)
+    pixels, features = torch.randn(15, 768, generator=torch.Generator().manual_seed(0)), []
+    for precision in "fp32", "fp16", "bf16":
+        encoder = engine_for(tmp_path, precision=precision).encoder
+        encoder.blocks.clear()
+        features.append(encoder(pixels, [(3, 5)]))
+    assert torch.equal(features[0], features[1]) and torch.equal(features[0], features[2])

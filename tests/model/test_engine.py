@@ -16,6 +16,7 @@ from tests.support.checkpoints import (
     flat,
     noise_images,
     overflow_on_white,
+    torch_setting,
 )
 
 
@@ -51,7 +52,7 @@ def test_only_the_images_that_overflow_fp16_are_computed_again(model, caplog):
     white, images = overflow_on_white(model), noise_images([(2, 2), (3, 1)])
     half, full = engine_for(model, precision="fp16"), engine_for(model)
     assert half.encode_pixels(images).widened == 0
-    assert not any(block.needs_watching for block in half.encoder.blocks)
+    assert not any(block.may_overflow for block in half.encoder.blocks)
     encoded = half.encode_pixels([images[0], white, images[1]])
     assert encoded.widened == 1
     assert np.array_equal(encoded.ids[1], full.encode_pixels([white]).ids[0])
@@ -170,3 +171,13 @@ def test_a_half_type_that_the_cpu_lacks_is_warned_of(monkeypatch, caplog, flags,
 def test_a_bad_option_is_named(tiny_model, options, match):
     with pytest.raises(UsageError, match=match):
         engine_for(tiny_model, **options)
+
+
+def test_a_programs_lossy_setting_is_named_once(tiny_model, caplog):
+    engine = engine_for(tiny_model)
+    engine.encode_pixels(noise_images())
+    assert not caplog.text
+    with torch_setting(torch.backends.mkldnn.matmul, "fp32_precision", "bf16"):
+        engine.encode_pixels(noise_images())
+        engine.encode_pixels(noise_images())
+    assert caplog.text.count("set_float32_matmul_precision") == 1

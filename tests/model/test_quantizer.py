@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from pipeline.model.quantizer import NOT_FINITE, UNSETTLED, Quantizer
 
-both_ways = pytest.mark.parametrize("rough", [False, True], ids=["float32", "fp16-shortlist"])
+both_ways = pytest.mark.parametrize("shortlist", [False, True], ids=["float32", "fp16-shortlist"])
 
 
 def parts(tokens=500, codes=300, seed=0):
@@ -21,39 +21,43 @@ def cosines(features, codebook, weight, bias):
 
 @both_ways
 @pytest.mark.parametrize(("scale", "codes"), [(1e-2, 300), (1, 1024), (1e6, 640), (1e25, 300)])
-def test_the_highest_cosine_wins_at_any_scale_and_across_chunks(rough, scale, codes):
+def test_the_highest_cosine_wins_at_any_scale_and_across_chunks(shortlist, scale, codes):
     features, *layers = parts(tokens=4500, codes=codes)
     features *= scale
-    assert torch.equal(Quantizer(*layers, rough)(features), cosines(features, *layers).argmax(1))
+    assert torch.equal(
+        Quantizer(*layers, shortlist)(features), cosines(features, *layers).argmax(1)
+    )
 
 
 @both_ways
 @pytest.mark.parametrize("copies", [2, 9, 32])
-def test_the_lowest_index_wins_a_tie(rough, copies):
+def test_the_lowest_index_wins_a_tie(shortlist, copies):
     features, codebook, *layer = parts(codes=32)
-    ids = Quantizer(codebook.repeat(copies, 1), *layer, rough)(features)
+    ids = Quantizer(codebook.repeat(copies, 1), *layer, shortlist)(features)
     assert torch.equal(ids, cosines(features, codebook, *layer).argmax(1))
 
 
 @both_ways
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_a_feature_that_is_not_finite_gets_no_id(rough, value):
+def test_a_feature_that_is_not_finite_gets_no_id(shortlist, value):
     features, *layers = parts(tokens=5, codes=640)
     features[3, 7] = value
-    assert (Quantizer(*layers, rough)(features) == NOT_FINITE).nonzero().tolist() == [[3]]
+    assert (Quantizer(*layers, shortlist)(features) == NOT_FINITE).nonzero().tolist() == [[3]]
 
 
 @pytest.mark.parametrize("codes", [300, 1024])
 def test_the_shortlist_decides_nearly_every_token(codes):
     features, *layers = parts(codes=codes)
-    assert (Quantizer(*layers, rough=True).propose(features) == UNSETTLED).float().mean() < 0.02
+    assert (
+        Quantizer(*layers, fp16_shortlist=True).propose(features) == UNSETTLED
+    ).float().mean() < 0.02
 
 
 def test_codes_too_close_for_fp16_are_settled_in_float32():
     features, codebook, *layer = parts(codes=10)
     jitter = torch.randn(200, 16, generator=torch.Generator().manual_seed(1))
     crowded = F.normalize(codebook, dim=1).repeat(20, 1) + 1e-4 * jitter
-    quantizer = Quantizer(crowded, *layer, rough=True)
+    quantizer = Quantizer(crowded, *layer, fp16_shortlist=True)
     assert (quantizer.propose(features) == UNSETTLED).all()
     scores = cosines(features, crowded, *layer)
     chosen = scores.gather(1, quantizer(features)[:, None])[:, 0]
@@ -62,4 +66,4 @@ def test_codes_too_close_for_fp16_are_settled_in_float32():
 
 def test_proposing_never_asks_the_device_for_a_value():
     features, *layers = (part.to("meta") for part in parts(codes=1024))
-    assert Quantizer(*layers, rough=True).propose(features).shape == (500,)
+    assert Quantizer(*layers, fp16_shortlist=True).propose(features).shape == (500,)

@@ -20,9 +20,7 @@ from tests.support.checkpoints import engine_for, flat, noise_images
 def gpu(monkeypatch, tiny_model):
     gpu = SimpleNamespace(engine=engine_for(tiny_model), log=[], wait=lambda: None)
     compute, side = (create_autospec(torch.cuda.Stream, instance=True) for _ in range(2))
-    side.record_event.side_effect = lambda: gpu.log.append("upload") or "uploaded"
-    compute.wait_event.side_effect = lambda event: gpu.log.append(f"await {event}")
-    real_event, real_empty = torch.cuda.Event, torch.empty
+    real_event = torch.cuda.Event
 
     def event(enable_timing, blocking=False):
         made = create_autospec(real_event, instance=True)
@@ -34,21 +32,21 @@ def gpu(monkeypatch, tiny_model):
     monkeypatch.setattr(torch.cuda, "Event", event)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device, priority: side)
     monkeypatch.setattr(torch.cuda, "default_stream", lambda device: compute)
-    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(
+        torch.cuda, "stream", lambda on: nullcontext(on is side and gpu.log.append("copy"))
+    )
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
-    monkeypatch.setattr(torch, "empty", lambda *a, pin_memory=False, **k: real_empty(*a, **k))
     engine = gpu.engine
     engine._streams = CudaStreams(engine.lock, engine.device)
-    engine.quantizer = load_quantizer(engine._checkpoint, engine.device, rough=True)
+    engine.quantizer = load_quantizer(engine._checkpoint, engine.device, fp16_shortlist=True)
     gpu.watch = engine.encoder.blocks[0].fc1.register_forward_pre_hook
     return gpu
 
 
-def test_kernels_wait_for_the_upload_and_give_the_cpus_ids(gpu, tiny_model):
+def test_copies_take_the_side_stream_and_kernels_give_the_cpus_ids(gpu, tiny_model):
     gpu.watch(lambda *_: gpu.log.append("kernels"))
     encoded = gpu.engine.encode_pixels(noise_images())
-    assert gpu.log == ["upload", "await uploaded", "mark", "kernels", "mark"]
+    assert gpu.log == ["copy", "mark", "kernels", "mark", "copy", "copy"]
     wanted = engine_for(tiny_model).encode_pixels(noise_images())
     assert np.array_equal(flat(encoded.ids), flat(wanted.ids)) and encoded.seconds == 0.25
 

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 from safetensors.torch import load_file, save_file
@@ -10,6 +11,19 @@ from pipeline.model.engine import Engine
 from pipeline.model.source import locate_model
 
 MIXED_GRIDS = [(3, 5), (1, 1), (4, 4), (2, 8), (12, 9), (1, 7), (3, 5)]
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+REFERENCE_MODEL = FIXTURES / "format-1" / "model"
+
+
+def reference_case():
+    """Images, and the ids that `transformers` gives for them with REFERENCE_MODEL in float32."""
+    images = [
+        (np.arange(rows * columns * 768) ** 2 // 97 % 251)
+        .astype(np.uint8)
+        .reshape(16 * rows, -1, 3)
+        for rows, columns in [(3, 5), (1, 1), (9, 4)]
+    ]
+    return images, json.loads((FIXTURES / "reference_ids.json").read_text())
 
 
 def noise_images(grids=MIXED_GRIDS, seed=0, patch=16):
@@ -45,7 +59,21 @@ def edited_json(folder, file="config.json"):
 
 
 def overflow_on_white(folder):
-    """One feature of a white patch becomes 768 × 100, which is over fp16's 65,504."""
+    """A white patch gets one outstanding feature, which fc1 raises past fp16's 65,504."""
     with edited_tensors(folder) as tensors:
-        tensors["model.visual.patch_embed.proj.weight"][0] = 100
+        tensors["model.visual.patch_embed.proj.weight"][0] = 0.03
+        tensors["model.visual.blocks.0.norm2.weight"][0] = 1
+        tensors["model.visual.blocks.0.mlp.fc1.weight"][0, 0] = 13000
+        tensors["model.visual.blocks.0.mlp.fc2.weight"][:, 0] = 0
     return np.full((32, 48, 3), 255, np.uint8)
+
+
+@contextmanager
+def torch_setting(settings, name, value):
+    """`monkeypatch` cannot undo these, since they are not real attributes."""
+    before = getattr(settings, name)
+    setattr(settings, name, value)
+    try:
+        yield
+    finally:
+        setattr(settings, name, before)

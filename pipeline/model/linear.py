@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pipeline.model.torch_private import has_onednn_linear, onednn_linear, onednn_weight
+
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "gelu": F.gelu,
@@ -36,17 +38,17 @@ def arrange(weight: Tensor) -> Tensor:
         and weight.numel() >= _ONEDNN_LEAST_WEIGHTS
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and has_onednn_linear()
     )
-    return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS) if suits_onednn else weight
+    return onednn_weight(weight, _USUAL_ROWS) if suits_onednn else weight
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None = None) -> Tensor:
     if not weight.is_mkldnn:
         return ACTIVATIONS[activation](F.linear(x, weight, bias))
-    product = torch.ops.mkldnn._linear_pointwise
     if activation in _GELU_FORMS:
-        return product(x, weight, bias, "gelu", [], _GELU_FORMS[activation])
-    return ACTIVATIONS[activation](product(x, weight, bias, "none", [], ""))
+        return onednn_linear(x, weight, bias, _GELU_FORMS[activation])
+    return ACTIVATIONS[activation](onednn_linear(x, weight, bias))
 
 
 class Linear(nn.Linear):
