@@ -1,15 +1,25 @@
-"""Decoding time by image size, and the cores that it takes to feed one GPU."""
+"""Decoding and sizing against plain Pillow, and the cores that it takes to feed one GPU."""
 
 from __future__ import annotations
 
+import io
 import math
+import resource
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
 
 from benchmarks.flow.workload import jpegs
-from benchmarks.timing import print_table
+from benchmarks.timing import Spread, print_table
 from pipeline import Job
 from pipeline.execution.preparing import Prepared, SampleRules
+from pipeline.images.decode import OpenImage
+from pipeline.images.resize import resize_in_use
+from pipeline.images.views import parse_views
 from pipeline.model.config import TokenizerConfig
 from pipeline.shards.read import Sample
 
@@ -22,10 +32,74 @@ LOAD = 0.7
 
 def cores_for_a_gpu(_folder: Path, _model: Path, rounds: int) -> None:
     """Cores at 70% load for a GPU assumed to do 225 images of 1,024 tokens a second (ms a JPEG)."""
+    print(f"\nThe resize in use: {resize_in_use()}")
     rows = [
         ["{}×{}".format(*size), *(_cell(size, view, rounds) for view in VIEWS)] for size in SIZES
     ]
     print_table(["JPEG", *VIEWS], rows)
+    print("\nUnder bucket:512, as multiples of plain Pillow's speed. All times are CPU times.")
+    headings = "resize", "decode and size", "ms", "page faults", "Pillow's page faults"
+    print_table(["JPEG", *headings], [_against_pillow(size, rounds) for size in SIZES[2:]])
+
+
+def _against_pillow(size: tuple[int, int], rounds: int) -> list[str]:
+    (view,), files = parse_views(["bucket:512"]), jpegs(size)
+    patch_size = TokenizerConfig().patch_size
+    geometry = view.geometry(size, patch_size)
+    (left, top), (width, height) = geometry.crop, geometry.processed_size
+
+    def our_resize(image: Image.Image) -> np.ndarray:
+        return view.apply(image, patch_size)[0]
+
+    def pillows_resize(image: Image.Image) -> Image.Image:
+        return image.resize(geometry.scaled_size, Image.Resampling.BICUBIC)
+
+    def ours(data: bytes) -> np.ndarray:
+        return our_resize(OpenImage(data).decode())
+
+    def pillows(data: bytes) -> np.ndarray:
+        scaled = pillows_resize(Image.open(io.BytesIO(data)))
+        return np.asarray(scaled.crop((left, top, left + width, top + height)))
+
+    if not all(np.array_equal(ours(data), pillows(data)) for data in files):
+        raise AssertionError(f"the pixels differ from Pillow's at {size}")
+    our_resizing, pillows_resizing = _side_by_side(
+        rounds,
+        (our_resize, [OpenImage(data).decode() for data in files]),
+        (pillows_resize, [Image.open(io.BytesIO(data)).copy() for data in files]),
+    )
+    our_whole, pillows_whole = _side_by_side(rounds, (ours, files), (pillows, files))
+    return [
+        "{}×{}".format(*size),
+        f"{pillows_resizing / our_resizing:.1f}",
+        f"{pillows_whole / our_whole:.2f}",
+        f"{our_whole.median * 1000:.1f}",
+        *(f"{_page_faults(work, files):,.0f}" for work in (ours, pillows)),
+    ]
+
+
+def _side_by_side(
+    rounds: int, *contenders: tuple[Callable[[Any], object], Sequence[Any]]
+) -> list[Spread]:
+    """Each contender's seconds for an image. They take turns, so that drift cancels out."""
+    times = [[_seconds(*contender) for contender in contenders] for _ in range(rounds)]
+    return [Spread(column) for column in zip(*times, strict=True)]
+
+
+def _seconds(work: Callable[[Any], object], items: Sequence[Any]) -> float:
+    work(items[0])
+    start = time.thread_time()
+    for item in items:
+        work(item)
+    return (time.thread_time() - start) / len(items)
+
+
+def _page_faults(work: Callable[[bytes], object], files: Sequence[bytes]) -> float:
+    work(files[0])
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for data in files:
+        work(data)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) / len(files)
 
 
 def _cell(size: tuple[int, int], view: str, rounds: int) -> str:
@@ -34,9 +108,6 @@ def _cell(size: tuple[int, int], view: str, rounds: int) -> str:
     samples = [Sample("", {"jpg": data}) for data in jpegs(size)] * rounds
     warm = rules.prepare(samples[0])
     assert isinstance(warm, Prepared)
-    start = time.thread_time()
-    for sample in samples:
-        rules.prepare(sample)
-    seconds = (time.thread_time() - start) / len(samples)
+    seconds = _seconds(rules.prepare, samples)
     rate = ASSUMED_IMAGES_A_SECOND * published.flops(1024) / published.flops(warm.tokens)
     return f"{math.ceil(rate * seconds / LOAD)} ({1000 * seconds:.1f})"

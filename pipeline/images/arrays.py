@@ -20,6 +20,18 @@ Size = tuple[int, int]
 RECYCLED_BYTES = range(16 << 20, 100 << 20)
 BAND_PIXELS = 1 << 19
 
+# By EXIF's number for the orientation.
+UPRIGHTING = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+SIDEWAYS, UPWARDS, LEFTWARDS = (5, 6, 7, 8), (3, 4, 7, 8), (2, 3, 6, 7)
+
 _spare: deque[np.ndarray] = deque(maxlen=2)
 
 
@@ -43,8 +55,8 @@ def empty_pixels(size: Size, channels: int = 3) -> np.ndarray:
 
 def pixels_of(image: Image.Image) -> np.ndarray:
     """An RGB image as an array. Unlike `np.asarray`, this copies without the GIL, if at all."""
-    if isinstance(image, ArrayImage) and image.pixels is not None:
-        return image.pixels
+    if isinstance(image, ArrayImage) and image.stored is not None:
+        return _turned(image.stored, image.orientation)
     pixels = empty_pixels(image.size, channels=4)
     target = Image.frombuffer("RGBX", image.size, pixels, "raw", "RGBX", 0, 1)
     target.readonly = 0
@@ -56,18 +68,38 @@ def pixels_of(image: Image.Image) -> np.ndarray:
     return pixels[..., :3]
 
 
+def upright(image: Image.Image, orientation: int) -> Image.Image:
+    """An array is not copied for this, since the resize reads in any direction."""
+    if isinstance(image, ArrayImage) and image.stored is not None:
+        return ArrayImage(image.stored, orientation)
+    return image.transpose(UPRIGHTING[orientation]) if orientation in UPRIGHTING else image
+
+
+def plain_image(image: Image.Image) -> Image.Image:
+    """The image in Pillow's own class and memory."""
+    if isinstance(image, ArrayImage) and image.stored is not None:
+        return upright(Image.fromarray(image.stored), image.orientation)
+    return image
+
+
 class ArrayImage(Image.Image):
     """An RGB image whose pixels stay in an array until one of Pillow's methods needs them."""
 
-    pixels: np.ndarray | None = None
+    stored: np.ndarray | None = None
 
-    def __init__(self, pixels: np.ndarray) -> None:
+    def __init__(self, stored: np.ndarray, orientation: int = 1) -> None:
         super().__init__()
+        self.stored, self.orientation = stored, orientation
+        height, width, _ = _turned(stored, orientation).shape
         # Pillow's documentation has subclasses set these two.
-        self._mode, self._size = "RGB", (pixels.shape[1], pixels.shape[0])
-        self.pixels = pixels
+        self._mode, self._size = "RGB", (width, height)
 
     def load(self) -> Any:
-        if self.pixels is not None:
-            self.im, self.pixels = Image.fromarray(self.pixels).im, None
+        if self.stored is not None:
+            self.im, self.stored = plain_image(self).im, None
         return super().load()
+
+
+def _turned(stored: np.ndarray, orientation: int) -> np.ndarray:
+    pixels = stored.swapaxes(0, 1) if orientation in SIDEWAYS else stored
+    return pixels[:: -1 if orientation in UPWARDS else 1, :: -1 if orientation in LEFTWARDS else 1]

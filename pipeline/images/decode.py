@@ -12,22 +12,14 @@ from PIL import ExifTags, Image
 
 from pipeline.errors import SampleError
 from pipeline.images import colour, containers, pillow
+from pipeline.images.arrays import SIDEWAYS, plain_image, upright
+from pipeline.images.formats.jpeg import Jpeg
 
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "avif", "gif", "bmp"}
     | {"tif", "tiff"}
 )
 
-UPRIGHTING = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-SIDEWAYS = (5, 6, 7, 8)
 DECODER_BYTES_PER_PIXEL = 12
 
 # Pillow scales grey of 2 and 4 bits up to 8, but not its colour key.
@@ -60,7 +52,7 @@ def read_header(data: bytes, limits: ImageLimits = DEFAULT_LIMITS) -> Header:
 
 
 def decode_image(data: bytes, limits: ImageLimits = DEFAULT_LIMITS) -> Image.Image:
-    return OpenImage(data, limits).decode()
+    return plain_image(OpenImage(data, limits).decode())
 
 
 class OpenImage:
@@ -92,11 +84,11 @@ class OpenImage:
             if error.reason != "truncated_image" or not self._limits.allow_truncated:
                 raise
             image = self._load_rgb(lenient=True)
-        if self._orientation in UPRIGHTING:
-            return image.transpose(UPRIGHTING[self._orientation])
-        return image
+        return upright(image, self._orientation)
 
     def _open(self, *, lenient: bool) -> Any:
+        if self._format == "JPEG":
+            return Jpeg(self._data)
         data = self._png.to_bytes() if self._png else self._data
         open_data = partial(pillow.open_as, self._format, self._check_pixels, lenient)
         try:
@@ -141,6 +133,8 @@ class OpenImage:
         with self._blaming_the_file():
             # The caller may keep this object, which must not keep the unconverted pixels.
             file, self._file = self._file or self._open(lenient=lenient), None
+            if isinstance(file, Jpeg):
+                return colour.to_rgb(file.load_partly() if lenient else file.load(), {})
             key = file.info.get("transparency")
             layout = file.tile[0].args if self._png and file.tile else ""
             file.load()
@@ -181,6 +175,8 @@ def _scale_key(key: Any, scale: int | None) -> Any:
 
 
 def _orientation(file: Any) -> int:
+    if isinstance(file, Jpeg):
+        return file.orientation
     # The PNG reader's own `getexif` decodes the image, to look for EXIF behind the pixels.
     reader: Any = super(type(file), file) if file.format == "PNG" else file
     try:

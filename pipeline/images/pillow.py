@@ -23,7 +23,6 @@ import PIL
 from PIL import Image, ImageFile
 
 PLUGINS = {
-    "JPEG": "Jpeg",
     "PNG": "Png",
     "WEBP": "WebP",
     "AVIF": "Avif",

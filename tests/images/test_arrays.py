@@ -1,10 +1,11 @@
 import pickle
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from pipeline.images.arrays import ArrayImage, empty_pixels, pixels_of
-from tests.support.pictures import noise
+from tests.support.pictures import noise, stored_for
 
 LARGE = 3000, 2000
 
@@ -29,10 +30,18 @@ def test_an_image_of_several_bands_is_copied_whole():
 
 def test_an_array_image_is_an_image_and_follows_its_edits():
     pixels = pixels_of(Image.fromarray(noise()))
-    assert pixels_of(ArrayImage(pixels)) is pixels
+    assert np.shares_memory(pixels_of(ArrayImage(pixels)), pixels)
     assert np.array_equal(pickle.loads(pickle.dumps(ArrayImage(pixels))), pixels)
     assert np.array_equal(ArrayImage(pixels).crop((1, 2, 5, 6)), pixels[2:6, 1:5])
     image = ArrayImage(pixels)
     image.paste((1, 2, 3), (0, 0, 1, 1))
     assert pixels_of(image)[0, 0].tolist() == [1, 2, 3]
     assert np.array_equal(pixels, noise())
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_an_array_and_pillow_turn_an_image_alike(orientation):
+    image = ArrayImage(stored_for(noise(), orientation), orientation)
+    assert image.size == (24, 16)
+    assert np.array_equal(pixels_of(image), noise())
+    assert np.array_equal(image, noise())
