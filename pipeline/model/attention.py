@@ -28,6 +28,7 @@ _TRIAL_LENGTHS = (260, 1, 128, 128, 37)
 _TRIAL_TOLERANCE = 0.05
 _STATIC_TOKENS = 512
 _STATIC_IMAGES = 16
+_WORTH_A_PLAN = 16384  # Tokens.
 _TRITON_DIMS = (32, 48, 64, 80, 96, 128)  # Sums of two powers of two.
 
 
@@ -103,6 +104,12 @@ def _torch_flash(qkv: Tensor, bounds: Boundaries) -> Tensor:
     return flash_attention(*_varlen_arguments(qkv, bounds))
 
 
+def _sdpa_cudnn(qkv: Tensor, bounds: Boundaries) -> Tensor:
+    """Before torch 2.14 only SDPA reaches cuDNN, which plans anew for each shape of batch."""
+    uniform = len(bounds.runs) == 1 and len(qkv) >= _WORTH_A_PLAN
+    return (_sdpa if uniform else _torch_flash)(qkv, bounds)
+
+
 def _triton(qkv: Tensor, bounds: Boundaries) -> Tensor:
     from pipeline.model.kernels.attention import attend
 
@@ -111,11 +118,12 @@ def _triton(qkv: Tensor, bounds: Boundaries) -> Tensor:
 
 FLASH_3 = Attention("flash-attn-3", _flash_3)
 TORCH_CUDNN = Attention("torch-cudnn", _torch_cudnn, static_shapes=True)
+SDPA_CUDNN = Attention("sdpa-cudnn", _sdpa_cudnn)
 TRITON = Attention("triton", _triton)
 FLASH_2 = Attention("flash-attn-2", _flash_2)
 TORCH_FLASH = Attention("torch-flash", _torch_flash)
 SDPA = Attention("sdpa", _sdpa)
-KERNELS = FLASH_3, TORCH_CUDNN, TRITON, FLASH_2, TORCH_FLASH, SDPA
+KERNELS = FLASH_3, TORCH_CUDNN, SDPA_CUDNN, FLASH_2, TORCH_FLASH, TRITON, SDPA
 
 
 def choose_attention(device: torch.device, dtype: torch.dtype, heads: int, dim: int) -> Attention:
@@ -134,21 +142,19 @@ def candidates(device: torch.device, dtype: torch.dtype, dim: int) -> list[Atten
     if device.type != "cuda" or dtype == torch.float32:
         return []
     generation = torch.cuda.get_device_capability(device)[0]
-    # These are `varlen_attn`'s own conditions. Older PyTorch may plan anew for every call.
-    picks_cudnn = (
-        generation in (9, 10)
-        and torch.version.hip is None
-        and torch.__version__ >= "2.14"
-        and (torch.backends.cudnn.version() or 0) >= 91800
-    )
+    # These are PyTorch's own conditions for preferring cuDNN.
+    suits_cudnn = generation in (9, 10) and torch.version.hip is None
+    cudnn = (suits_cudnn and torch.backends.cudnn.version()) or 0
+    varlen_picks_cudnn = cudnn >= 91800 and torch.__version__ >= "2.14"
     available = {
         FLASH_3: generation == 9 and find_spec("flash_attn_interface"),
-        TORCH_CUDNN: picks_cudnn,
-        TRITON: generation == 9 and dim in _TRITON_DIMS and find_spec("triton"),
+        TORCH_CUDNN: varlen_picks_cudnn,
+        SDPA_CUDNN: cudnn > 91500 and not varlen_picks_cudnn,
         FLASH_2: generation >= 8 and find_spec("flash_attn"),
         TORCH_FLASH: generation >= 8,
+        TRITON: generation == 9 and dim in _TRITON_DIMS and find_spec("triton"),
     }
-    return [kernel for kernel, is_there in available.items() if is_there]
+    return [kernel for kernel in KERNELS if available.get(kernel)]
 
 
 def working(

@@ -20,14 +20,17 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+FASTER_ON: tuple[int, ...] = ()
+"""The generations of GPU on which `make bench-gpu` has shown them to beat compiled PyTorch."""
+
 _TRIAL_GRIDS = [(9, 15), (1, 1), (8, 16)]
 _TRIAL_TOLERANCE = 0.02
 
 
 def is_faster(device: torch.device, dtype: torch.dtype) -> bool:
-    """Where `make bench-gpu` has measured them to be faster than compiled PyTorch."""
-    on_nvidia = device.type == "cuda" and torch.version.hip is None
-    return on_nvidia and dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] == 9
+    if device.type != "cuda" or torch.version.hip or dtype == torch.float32:
+        return False
+    return torch.cuda.get_device_capability(device)[0] in FASTER_ON
 
 
 def fuse(encoder: Encoder) -> None:

@@ -9,6 +9,7 @@ from PIL import Image
 
 from pipeline import ImageTokenizer
 from pipeline.model.attention import SDPA, candidates, find_boundaries
+from pipeline.model.fused import FASTER_ON
 from pipeline.model.patches import cut_patches
 from pipeline.model.quantizer import UNSETTLED
 from tests.support.checkpoints import (
@@ -50,7 +51,7 @@ def test_float32_agrees_with_the_cpu(exact, wide_model):
 
 def test_the_default_is_fp16_fused_or_compiled_with_the_first_kernel(gpu, tuned):
     first = [*candidates(gpu, torch.float16, 96), SDPA][0]
-    fused = torch.cuda.get_device_capability(gpu)[0] == 9
+    fused = torch.cuda.get_device_capability(gpu)[0] in FASTER_ON
     wanted = {"precision": "fp16", "fused": fused, "compiled": not fused, "attention": first.name}
     assert {key: tuned.details[key] for key in wanted} == wanted
 

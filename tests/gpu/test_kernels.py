@@ -36,7 +36,8 @@ def test_the_fused_encoder_keeps_the_ids(checks, tiny_model):
     checks.check_fused_encoder("cuda", tiny_model)
 
 
-def test_an_images_ids_do_not_depend_on_its_batch(gpu, checks, wide_model):
+def test_an_images_ids_do_not_depend_on_its_batch(gpu, checks, wide_model, monkeypatch):
+    monkeypatch.setenv("SHARDTOK_ATTENTION", "torch-flash")
     engine = engine_for(wide_model, gpu, fused=True)
     images = noise_images([(26, 38), (1, 1), (32, 32), (7, 9)] * 8)
     alone = [engine.encode_pixels([image]).ids[0].tolist() for image in images]

@@ -17,6 +17,7 @@ from pipeline.model.attention import (
     FLASH_2,
     FLASH_3,
     SDPA,
+    SDPA_CUDNN,
     TORCH_CUDNN,
     TORCH_FLASH,
     TRITON,
@@ -81,7 +82,7 @@ def first_working(*kernels):
 
 
 @pytest.mark.parametrize(
-    "kernel", [FLASH_3, TORCH_CUDNN, FLASH_2, TORCH_FLASH], ids=lambda k: k.name
+    "kernel", [FLASH_3, TORCH_CUDNN, SDPA_CUDNN, FLASH_2, TORCH_FLASH], ids=lambda k: k.name
 )
 def test_each_adapter_passes_the_trial_and_gives_sdpas_ids(kernels_on_cpu, tiny_model, kernel):
     assert first_working(kernel) is kernel
@@ -107,8 +108,8 @@ def test_a_kernel_that_is_broken_or_wrong_is_passed_over_aloud(install, caplog):
 @pytest.mark.parametrize(
     ("generation", "installed", "version", "wanted"),
     [
-        (9, True, "2.14.1", [FLASH_3, TORCH_CUDNN, TRITON, FLASH_2, TORCH_FLASH]),
-        (9, False, "2.11.0", [TRITON, TORCH_FLASH]),
+        (9, True, "2.14.1", [FLASH_3, TORCH_CUDNN, FLASH_2, TORCH_FLASH, TRITON]),
+        (9, False, "2.11.0", [SDPA_CUDNN, TORCH_FLASH, TRITON]),
         (10, True, "2.14.1", [TORCH_CUDNN, FLASH_2, TORCH_FLASH]),
         (8, True, "2.14.1", [FLASH_2, TORCH_FLASH]),
         (7, True, "2.14.1", []),
