@@ -2,13 +2,27 @@
 
 from pipeline.storage.client import Storage
 from pipeline.storage.disk import BROKEN_LINK, is_leftover
-from pipeline.storage.entry import Entry
-from pipeline.storage.urls import below, is_local, is_web, join, normalize, parent, protocol, redact
+from pipeline.storage.files import Entry, HashingReader
+from pipeline.storage.retry import OUTAGE_SECONDS
+from pipeline.storage.urls import (
+    basename,
+    below,
+    is_local,
+    is_web,
+    join,
+    normalize,
+    parent,
+    protocol,
+    redact,
+)
 
 __all__ = [
     "BROKEN_LINK",
+    "OUTAGE_SECONDS",
     "Entry",
+    "HashingReader",
     "Storage",
+    "basename",
     "below",
     "is_leftover",
     "is_local",

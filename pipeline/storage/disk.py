@@ -9,10 +9,11 @@ import re
 import secrets
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import BinaryIO
 
-from pipeline.storage.entry import Entry, Retry
+from pipeline.storage.files import Entry, Guard, Store, replaced
+from pipeline.storage.retry import Retry
 from pipeline.storage.urls import below
 
 BROKEN_LINK = "broken-link"
@@ -26,7 +27,7 @@ def is_leftover(path: str) -> bool:
     return bool(_LEFTOVER.search(path))
 
 
-class Disk:
+class Disk(Store):
     def list(self, folder: str, deep: bool, retry: Retry) -> Iterator[Entry]:
         return iter(retry(lambda: [*_walk(folder, deep, os.path.realpath(folder), set())]))
 
@@ -47,7 +48,7 @@ class Disk:
         with open(url, "rb") as file:
             return file.read()
 
-    def put(self, url: str, data: BinaryIO, guard: Callable[[], None], retry: Retry) -> None:
+    def put(self, url: str, data: BinaryIO, guard: Guard, retry: Retry) -> None:
         retry(lambda: _put(url, data, guard))
 
     def create(self, url: str, data: bytes) -> None:
@@ -59,6 +60,15 @@ class Disk:
             except OSError:
                 os.unlink(url)
                 raise
+
+    def move(self, source: Entry, url: str, guard: Guard, retry: Retry) -> None:
+        def request() -> None:
+            # A network disk may fail a rename that it has carried out.
+            moved = Entry(url, source.size, source.version)
+            if self.stat(source.url) is not None or self.stat(url) != moved:
+                _move(source, url, guard)
+
+        retry(request)
 
     def remove(self, url: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -106,7 +116,7 @@ def _make_folder(folder: str) -> None:
         raise NotADirectoryError(errno.ENOTDIR, f"{folder} is a file, not a folder") from None
 
 
-def _put(path: str, data: BinaryIO, guard: Callable[[], None]) -> None:
+def _put(path: str, data: BinaryIO, guard: Guard, mtime_ns: int | None = None) -> None:
     folder = os.path.dirname(path)
     _make_folder(folder)
     temporary = os.path.join(folder, f".shardtok-{secrets.token_hex(8)}.part")
@@ -115,6 +125,8 @@ def _put(path: str, data: BinaryIO, guard: Callable[[], None]) -> None:
             data.seek(0)
             shutil.copyfileobj(data, file, 1 << 20)
             file.flush()
+            if mtime_ns is not None:
+                os.utime(temporary, ns=(mtime_ns, mtime_ns))
             os.fsync(file.fileno())
         guard()
         os.replace(temporary, path)
@@ -122,6 +134,34 @@ def _put(path: str, data: BinaryIO, guard: Callable[[], None]) -> None:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
         raise
+    _sync_folder(folder)
+
+
+def _move(source: Entry, path: str, guard: Guard) -> None:
+    folder = os.path.dirname(path)
+    _make_folder(folder)
+    guard()
+    if os.path.realpath(source.url) == os.path.realpath(path):
+        raise OSError(errno.EINVAL, f"{path} is a link's name for the same file")
+    # A relative link would lead nowhere from its new folder.
+    if not os.path.islink(source.url):
+        try:
+            os.replace(source.url, path)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+        else:
+            _sync_folder(folder)
+            return
+    with open(source.url, "rb") as file:
+        status = os.fstat(file.fileno())
+        if _entry(source.url, status) != source:
+            raise replaced(source.url, "moved")
+        _put(path, file, guard, status.st_mtime_ns)
+    os.unlink(source.url)
+
+
+def _sync_folder(folder: str) -> None:
     # The rename must outlast a power cut before a receipt does. Some mounts cannot sync a folder.
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from pipeline.errors import StorageError, UsageError
 from pipeline.storage.client import Storage
-from pipeline.storage.entry import Entry
+from pipeline.storage.files import Entry
 from pipeline.storage.hub import HUB_ID, open_hub_folder
 from pipeline.storage.urls import is_local, is_web, join, normalize, redact
 

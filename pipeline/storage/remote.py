@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from functools import partial
 from typing import Any, BinaryIO
 
-from pipeline.errors import NotFoundError, UsageError
-from pipeline.storage.entry import Entry, Retry
-from pipeline.storage.faults import lasting_kind
+from pipeline.errors import StorageError, UsageError
+from pipeline.storage.files import Connection, Entry, Guard, Store, replaced
+from pipeline.storage.retry import Retry, describe
 from pipeline.storage.urls import join, protocol, redact
 
-_WEB = "http", "https"
 _STAMPS = (
     "ETag",
     "etag",
@@ -36,7 +35,7 @@ def filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         # Cached listings go stale, and a stale one would redo or miss shards.
         fs, path = fsspec.core.url_to_fs(url, **{**options, "use_listings_cache": False})
     except (ImportError, TypeError, ValueError) as error:
-        raise UsageError(redact(f"cannot open {url}: {error}")) from None
+        raise UsageError(f"cannot open {redact(url)}: {describe(error, url, options)}") from None
     return fs, path
 
 
@@ -47,18 +46,28 @@ def entry_of(url: str, info: Mapping[str, Any]) -> Entry:
     return Entry(url, size, f"{size}-{stamp}")
 
 
-class Remote:
+class Remote(Store):
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = options
 
     def locate(self, url: str) -> tuple[Any, str]:
         return filesystem(url, self.options)
 
+    def configured(self, url: str, key: str) -> dict[str, Any]:
+        """An option that is a mapping, from fsspec's configuration and from the job's options."""
+        from fsspec.config import conf
+
+        return {**conf.get(protocol(url), {}).get(key, {}), **self.options.get(key, {})}
+
     def list(self, folder: str, deep: bool, retry: Retry) -> Iterator[Entry]:
         fs, path = self.locate(folder)
         head = path.rstrip("/") + "/"
-        for name, info in retry(partial(fs.find, path, None if deep else 1, detail=True)).items():
-            if not name.startswith(head) or info["type"] != "file":
+        # By keyword, as gcsfs and adlfs have another order. adlfs also ignores the depth.
+        found = retry(partial(fs.find, path, maxdepth=None if deep else 1, detail=True))
+        for name in found:
+            if not name.startswith(head) or (not deep and "/" in name[len(head) :]):
+                continue
+            if (info := found[name])["type"] != "file":
                 continue
             url = join(folder, name[len(head) :])
             # A web server's index page has names only.
@@ -70,36 +79,27 @@ class Remote:
         fs, path = self.locate(url)
         try:
             info = fs.info(path)
-        except FileNotFoundError as error:
-            # fsspec reports every failure of a web server as a missing file.
-            cause = error.__cause__ if protocol(url) in _WEB else None
-            if cause and lasting_kind(cause) is not NotFoundError:
-                raise cause from None
+        except FileNotFoundError:
             return None
         return entry_of(url, info) if info["type"] == "file" else None
 
-    def open(self, url: str, offset: int) -> tuple[BinaryIO, Entry]:
-        fs, path = self.locate(url)
-        entry = self.stat(url)
-        if entry is None:
+    def require(self, url: str) -> Entry:
+        if (entry := self.stat(url)) is None:
             raise FileNotFoundError(url)
-        if protocol(url) not in _WEB:
-            file = fs.open(path, "rb")
-            file.seek(offset)
-            return file, entry
-        # Not every web server serves ranges, but each can send the file again.
-        file = fs.open(path, "rb", block_size=0)
-        while offset:
-            if not (skipped := len(file.read(min(offset, 1 << 20)))):
-                raise ConnectionError("the reply ended early")
-            offset -= skipped
+        return entry
+
+    def open(self, url: str, offset: int) -> tuple[Connection, Entry]:
+        fs, path = self.locate(url)
+        entry = self.require(url)
+        file = fs.open(path, "rb")
+        file.seek(offset)
         return file, entry
 
     def read(self, url: str) -> bytes:
         fs, path = self.locate(url)
         return bytes(fs.cat_file(path))
 
-    def put(self, url: str, data: BinaryIO, guard: Callable[[], None], retry: Retry) -> None:
+    def put(self, url: str, data: BinaryIO, guard: Guard, retry: Retry) -> None:
         fs, path = self.locate(url)
 
         def upload() -> None:
@@ -125,6 +125,30 @@ class Remote:
         fs, path = self.locate(url)
         fs.makedirs(os.path.dirname(path), exist_ok=True)
         fs.pipe_file(path, data, mode="create")
+
+    def move(self, source: Entry, url: str, guard: Guard, retry: Retry) -> None:
+        def check_source() -> None:
+            guard()
+            if self.stat(source.url) != source:
+                raise replaced(source.url, "moved")
+
+        self.copy(source, url, check_source, retry)
+        # Only the version that was copied may go, and only if its copy is whole.
+        copy = retry(partial(self.require, url))
+        retry(check_source)
+        if copy.size != source.size:
+            raise StorageError(f"the copy of {redact(source.url)} at {redact(url)} is not whole.")
+        retry(partial(self.remove, source.url))
+
+    def copy(self, source: Entry, url: str, guard: Guard, retry: Retry) -> None:
+        fs, path = self.locate(url)
+
+        def request() -> None:
+            guard()
+            fs.makedirs(os.path.dirname(path), exist_ok=True)
+            fs.cp_file(self.locate(source.url)[1], path)
+
+        retry(request)
 
     def remove(self, url: str) -> None:
         fs, path = self.locate(url)

@@ -26,6 +26,7 @@ print(json.dumps(result))
 FETCH = (
     "s = locate_model({!r}); p = s.folder.fetch(s.weight_files[0]); result = [s.name, s.digest()]"
 )
+IMPATIENT = "from pipeline.storage import retry; retry.FIRST_CONTACT_SECONDS = 0; "
 
 
 @pytest.fixture
@@ -94,7 +95,8 @@ def test_several_processes_download_once(hub):
 
 def test_without_the_hub_the_cached_copy_is_used(hub):
     dead = f"http://127.0.0.1:{free_ports(1)[0]}"
-    assert "hub gave no answer" in ask(hub, FETCH.format("org/name"), HF_ENDPOINT=dead)
+    assert "hub gave no answer" in ask(hub, IMPATIENT + FETCH.format("org/name"), HF_ENDPOINT=dead)
+    assert "offline" in ask(hub, FETCH.format("org/name"), HF_HUB_OFFLINE="1")
     online = ask(hub, FETCH.format("org/name"))
     hub.revisions.clear()
     assert ask(hub, FETCH.format("org/name"), HF_HUB_OFFLINE="1") == online
@@ -116,6 +118,28 @@ def test_the_version_differs_by_folder_and_by_commit(hub, tmp_path):
     script = "result = [locate_model('org/two/' + m).version for m in ('a', 'a', 'b', 'a@next')]"
     first, again, *others = ask(hub, script)
     assert first == again and len({first, *others}) == 3
+
+
+def test_a_503_from_the_hub_passes(hub):
+    failed = set()
+
+    def fail_each_kind_once(path):
+        kind = path.startswith("/api"), path.endswith(WEIGHTS)
+        return None if kind in failed else failed.add(kind) or 503
+
+    hub.rule = fail_each_kind_once
+    script = "s = locate_model('org/name'); s.check(); result = s.digest()"
+    assert (ask(hub, script), len(failed)) == (hub.digest, 3)
+
+
+def test_a_hub_that_stays_down_is_no_usage_error(hub):
+    hub.rule = lambda path: 503
+    script = f"""{IMPATIENT}import pipeline
+    try:
+        locate_model("org/name")
+    except pipeline.ShardtokError as error:
+        result = [error.exit_status, "HTTP 503" in str(error)]"""
+    assert ask(hub, script) == [1, True]
 
 
 def test_an_unknown_revision_is_named(hub):

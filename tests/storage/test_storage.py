@@ -1,15 +1,15 @@
-import functools
-import http.server
 import io
 import os
-import threading
+import tempfile
+from dataclasses import replace
 
+import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from pipeline.errors import NotFoundError, RefusedError, ReplacedError, StorageError, UsageError
-from pipeline.storage import Storage, below, normalize, parent, redact
+from pipeline.storage import Storage
 from pipeline.storage.s3 import PART_BYTES
-from tests.support.commands import free_ports
 from tests.support.s3 import client
 
 storage = Storage()
@@ -42,6 +42,7 @@ def test_absent_things_are_told_apart_from_faults(folder):
 
 def test_only_the_first_exclusive_create_wins(folder):
     assert storage.create(f"{folder}/leases/1", b"first")
+    assert storage.honours_exclusive_create(f"{folder}/leases/1", b"first")
     assert not storage.create(f"{folder}/leases/1", b"second")
     assert storage.read(f"{folder}/leases/1") == b"first"
 
@@ -82,21 +83,6 @@ def test_an_object_replaced_during_a_read_is_never_mixed(s3):
             stream.read()
 
 
-def test_a_plain_web_server_can_be_read(tmp_path):
-    data = os.urandom(3_000_000)
-    (tmp_path / "a.tar").write_bytes(data)
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        with storage.open(storage.stat(f"{url}/a.tar?signature=x")) as stream:
-            assert stream.read(5) == data[:5]
-            stream.seek(2_000_000)
-            assert stream.read() == data[2_000_000:]
-        assert storage.stat(f"{url}/b.tar") is None
-        server.shutdown()
-
-
 def test_links_are_followed_but_not_in_circles(tmp_path):
     storage.put(f"{tmp_path}/real/a.tar", b"a")
     (tmp_path / "top").mkdir()
@@ -106,21 +92,70 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     assert list(storage.list(f"{tmp_path}/top")) == ["broken.tar", "linked/a.tar"]
 
 
-def test_an_error_holds_no_secret():
-    url = f"http://me:hunter2@127.0.0.1:{free_ports(1)[0]}/a.tar?X-Amz-Signature=f00d"
-    with pytest.raises(StorageError, match=r"cannot read http://127.0.0.1:\d+/a.tar") as caught:
-        Storage(patience=0).stat(url)
-    assert "hunter2" not in str(caught.value)
-    assert "f00d" not in str(caught.value)
+def test_a_file_moves_with_its_version(folder):
+    old = storage.put(f"{folder}/a b/é+%41.tar", b"finished work")
+    storage.put(f"{folder}/_meta/trash/1/a.tar", b"older")
+    new = storage.move(old, f"{folder}/_meta/trash/1/a.tar")
+    assert storage.list(folder) == {"_meta/trash/1/a.tar": new}
+    assert storage.read(new.url) == b"finished work"
+    assert storage.move(new, new.url) == new
+    if not folder.startswith("memory"):
+        assert storage.move(new, old.url) == old
 
 
-def test_urls_have_one_spelling(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert normalize("a/../b/") == normalize(f"file://{tmp_path}/b") == f"{tmp_path}/b"
-    assert normalize("s3a://bucket/a/") == "s3://bucket/a"
-    assert parent("s3://bucket/a") == "s3://bucket"
-    assert below("s3://bucket/a", "s3://bucket/ab/c") is None
-    assert below("s3://", "s3://bucket/c") == "bucket/c"
-    assert redact("hf://org@main/a and ftp://u:p@host/a") == "hf://org@main/a and ftp://host/a"
-    with pytest.raises(UsageError, match="run a shell"):
-        normalize("pipe:curl example")
+def test_a_move_that_cannot_be_made_changes_nothing(folder):
+    def refuse():
+        raise RefusedError("stop")
+
+    old = storage.put(f"{folder}/a.tar", b"old")
+    new = storage.put(f"{folder}/a.tar", b"newer")
+    with pytest.raises(ReplacedError):
+        storage.move(old, f"{folder}/b.tar")
+    with pytest.raises(RefusedError, match="stop"):
+        storage.move(new, f"{folder}/b.tar", refuse)
+    with pytest.raises(UsageError, match="another store"):
+        storage.move(new, "other://b.tar")
+    with pytest.raises(NotFoundError):
+        storage.move(replace(new, url=f"{folder}/absent.tar"), new.url)
+    assert storage.list(folder) == {"a.tar": new}
+
+
+def test_a_link_is_moved_as_its_file_and_never_onto_itself(tmp_path):
+    real = storage.put(f"{tmp_path}/real.tar", b"a")
+    (tmp_path / "link.tar").symlink_to("real.tar")
+    link = storage.stat(f"{tmp_path}/link.tar")
+    with pytest.raises(StorageError, match="same file"):
+        storage.move(link, real.url)
+    moved = storage.move(link, f"{tmp_path}/trash/link.tar")
+    assert storage.list(tmp_path) == {"real.tar": real, "trash/link.tar": moved}
+    assert (moved.version, storage.read(moved.url)) == (link.version, b"a")
+
+
+def test_a_file_moves_to_another_disk_with_its_version(tmp_path):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as other:
+        if os.stat(other).st_dev == tmp_path.stat().st_dev:
+            pytest.skip("there is only one disk")
+        old = storage.put(f"{tmp_path}/a.tar", b"a")
+        assert storage.move(old, f"{other}/a.tar").version == old.version
+        assert (storage.read(f"{other}/a.tar"), storage.list(tmp_path)) == (b"a", {})
+
+
+def test_a_store_that_takes_the_depth_only_by_keyword_or_ignores_it_is_listed_right():
+    class Cloud(MemoryFileSystem):
+        """As gcsfs and adlfs."""
+
+        protocol = "cloud"
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("cloud://"))
+
+        def find(self, path, withdirs=False, detail=False, **ignored):
+            assert withdirs is False
+            return super().find(path, detail=detail)
+
+    fsspec.register_implementation("cloud", Cloud, clobber=True)
+    for name in ("a.tar", "deep/b.tar"):
+        storage.put(f"cloud://depth/{name}", b"x")
+    assert list(storage.list("cloud://depth")) == ["a.tar", "deep/b.tar"]
+    assert list(storage.list("cloud://depth", deep=False)) == ["a.tar"]

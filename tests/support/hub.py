@@ -8,11 +8,17 @@ import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
+
+ROUTE = re.compile(
+    r"(/api/models|/api/datasets|/datasets)?/(?P<repo>[^/]+/[^/]+)"
+    r"(/(?P<action>revision|resolve|tree)/(?P<revision>[^/]+)(/(?P<name>.*))?)?"
+)
 
 
 class Hub:
     def __init__(self, endpoint, home):
+        self.endpoint = endpoint
         self.environment = {
             "HF_ENDPOINT": endpoint,
             "HF_HOME": str(home),
@@ -25,6 +31,8 @@ class Hub:
         self.revisions = {}  # (repo, branch or commit) -> (commit, {path: bytes})
         self.downloads = []  # The path of each whole file that was sent.
         self.seconds_for_weights = 0.0
+        self.rule = lambda path: None  # Or the status to answer with.
+        self.serves_ranges = True
 
     def publish(self, repo, folder, branch="main"):
         paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
@@ -34,19 +42,41 @@ class Hub:
         return commit
 
 
+def _tree(files):
+    folders = {str(folder) for path in files for folder in Path(path).parents[:-1]}
+    return [{"type": "directory", "path": path, "oid": "0" * 40} for path in sorted(folders)] + [
+        {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+        for path, data in files.items()
+    ]
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server.hub, urlsplit(self.path).path
-        about = re.fullmatch(r"/api/models/([^/]+/[^/]+)/revision/([^/]+)", path)
-        match = about or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
-        found = match and hub.revisions.get((match[1], unquote(match[2])))
-        if not found:
+        hub, url = self.server.hub, urlsplit(self.path)
+        if status := hub.rule(url.path):
+            return self.reply(status, b"", {})
+        route = ROUTE.fullmatch(url.path)
+        revision = route and unquote(route["revision"] or "main")
+        if not (found := route and hub.revisions.get((route["repo"], revision))):
             return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        commit, files = found
-        if about:
-            info = {"id": match[1], "sha": commit, "siblings": [{"rfilename": f} for f in files]}
-            return self.reply(200, json.dumps(info).encode(), {})
-        return self.send_file(unquote(match[3]), files, commit)
+        (commit, files), name = found, unquote(route["name"] or "")
+        if route["action"] == "resolve":
+            return self.send_file(name, files, commit)
+        if route["action"] == "tree":
+            is_deep = parse_qs(url.query).get("recursive", [""])[0].lower() == "true"
+            head = name and f"{name}/"
+            answer = [
+                each
+                for each in _tree(files)
+                if each["path"].startswith(head)
+                and (is_deep or "/" not in each["path"][len(head) :])
+            ]
+            if not answer:
+                return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
+        else:
+            siblings = [{"rfilename": file} for file in files]
+            answer = {"id": route["repo"], "sha": commit, "siblings": siblings}
+        return self.reply(200, json.dumps(answer).encode(), {})
 
     do_HEAD = do_GET
 
@@ -56,8 +86,9 @@ class _Handler(BaseHTTPRequestHandler):
         data, is_large = files[name], name.endswith(".safetensors")
         etag = (hashlib.sha256 if is_large else hashlib.sha1)(data).hexdigest()
         headers = {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}
-        if span := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
-            return self.reply(206, data[: int(span[1]) + 1], headers)
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if span and self.server.hub.serves_ranges:
+            return self.reply(206, data[int(span[1]) : int(span[2]) + 1], headers)
         if self.command == "GET":
             self.server.hub.downloads.append(name)
             time.sleep(self.server.hub.seconds_for_weights * is_large)
@@ -77,7 +108,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def stand_in_hub(home):
-    """The client reads its settings on import, so give `environment` to a new process."""
+    """The client reads its settings on import, so give `environment` to a new process.
+
+    For `hf://` URLs, the storage option `endpoint` is enough.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.hub = Hub(f"http://127.0.0.1:{server.server_port}", Path(home))
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

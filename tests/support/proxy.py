@@ -6,7 +6,7 @@ import socket
 import struct
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -18,6 +18,8 @@ class Request:
     method: str
     path: str
     offset: int
+    headers: dict = field(default_factory=dict, compare=False)
+    """By their names in lower case."""
 
     def reads(self, name):
         return self.method == "GET" and self.path.endswith(name)
@@ -70,7 +72,8 @@ class _Handler(BaseHTTPRequestHandler):
         if len(body) < length:
             return self.reset()
         offset = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")[0])
-        request = Request(self.command, unquote(self.path), offset)
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        request = Request(self.command, unquote(self.path), offset, headers)
         self.server.requests.append(request)
         time.sleep(self.server.latency)
         if fault := self.server.rule(request):
