@@ -19,6 +19,7 @@ spec:
     headGroupSpec:
       rayStartParams:
         num-cpus: "0" # It holds the driver, and takes no work.
+        num-gpus: "0" # On a GPU node, Ray would count the cards that the image can see.
         disable-usage-stats: "true"
       template:
         metadata:

@@ -1,5 +1,6 @@
 """Ray's launcher takes cluster.yaml as far as a simulated AWS on loopback allows."""
 
+import json
 import re
 
 import boto3
@@ -28,6 +29,30 @@ def test_the_file_fits_rays_schema_and_holds_no_key(root, load):
     validate_config(prepare_config(config))
     assert config["auth_mode"] == "token"
     assert not re.search("(?i)secret|access_key|credentials", (root / "cluster.yaml").read_text())
+
+
+def test_the_lifecycle_rules_expire_old_versions_and_no_current_file(aws, root, job, out):
+    s3 = aws.client("s3", "us-east-1")
+    s3.create_bucket(Bucket="my-bucket")
+    configuration = json.loads((root / "jobs/aws/lifecycle.json").read_text())
+    s3.put_bucket_lifecycle_configuration(Bucket="my-bucket", LifecycleConfiguration=configuration)
+    rules = s3.get_bucket_lifecycle_configuration(Bucket="my-bucket")["Rules"]
+    assert any("AbortIncompleteMultipartUpload" in rule for rule in rules)
+    assert [rule["Expiration"] for rule in rules if "Expiration" in rule] == [
+        {"ExpiredObjectDeleteMarker": True}
+    ]
+
+    def days_kept(pattern):
+        key = f"tokens/{next(out.glob(pattern)).relative_to(out)}"
+        return min(
+            rule["NoncurrentVersionExpiration"]["NoncurrentDays"]
+            for rule in rules
+            if key.startswith(rule["Filter"]["Prefix"]) and "NoncurrentVersionExpiration" in rule
+        )
+
+    job()
+    patterns = "_meta/leases/*", "_meta/ledger*", "_meta/dataset.json", "*.tar"
+    assert [days_kept(pattern) for pattern in patterns] == [1, 1, 30, 30]
 
 
 def test_the_launcher_gives_each_node_its_role_and_opens_only_ssh(aws, root, load):

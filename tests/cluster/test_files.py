@@ -43,7 +43,8 @@ def test_the_scheduled_job_has_the_cluster_of_the_single_one(load):
     assert single == scheduled
     cluster = single["rayClusterSpec"]
     assert cluster["authOptions"] == {"mode": "token"}
-    assert cluster["headGroupSpec"]["rayStartParams"]["num-cpus"] == "0"
+    head = cluster["headGroupSpec"]["rayStartParams"]
+    assert (head["num-cpus"], head["num-gpus"]) == ("0", "0")
     assert cluster["enableInTreeAutoscaling"]
     assert [group["minReplicas"] for group in cluster["workerGroupSpecs"]] == [0]
 
@@ -57,6 +58,31 @@ def test_the_scheduled_job_takes_a_held_lease_for_no_failure(load, tmp_path, sta
     for command in (entrypoint, shlex.join(shlex.split(entrypoint))):
         env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
         assert subprocess.run(command, shell=True, env=env).returncode == reported
+
+
+@pytest.mark.parametrize(
+    ("ray_starts", "status", "reported"), [(True, 0, 0), (True, 3, 3), (False, 0, 1)]
+)
+def test_the_slurm_script_succeeds_only_if_the_run_did(
+    root, tmp_path, ray_starts, status, reported
+):
+    (script,) = re.findall(
+        r"(?s)```sh\n(#!/bin/bash.*?)```", (root / "docs/cluster.md").read_text()
+    )
+    run_command = 'while [ "$1" != -- ]; do shift; done; shift; "$@"'
+    stand_ins = {
+        "scontrol": "echo node1",
+        "srun": '"$@"',
+        # `ray symmetric-run` prints that `ray start` failed, and exits 0.
+        "ray": f'[ "$1" = symmetric-run ] || exit 0; {run_command if ray_starts else "exit 0"}',
+        "shardtok": f"exit {status}",
+    }
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "SLURM_JOB_ID": "7"}
+    assert subprocess.run(["bash", "-c", script], env=env, cwd=tmp_path).returncode == reported
+    assert {path.name for path in tmp_path.iterdir()} == set(stand_ins)
 
 
 def test_every_file_has_the_same_ray_and_python(root, load):
