@@ -18,8 +18,8 @@ from unittest import mock
 if not __package__:  # Run as a script, this folder would hide the package `pipeline`.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from benchmarks.fault_injection import FAULTS, FaultInjector
 from benchmarks.flow.workload import in_new_process, make_model
-from benchmarks.havoc import FAULTS, Havoc
 from benchmarks.timing import print_table
 from pipeline.execution.loopback import stay_on_loopback
 from tests.support import s3
@@ -29,21 +29,21 @@ from tests.support.corpus import shard_bytes
 from tests.support.proxy import proxy_to
 
 
-def compare(havoc: Havoc, folder: Path) -> dict[str, int]:
-    clean_run = shardtok(*havoc.arguments(folder / "clean"), "--executor", "inline", "--json")
-    status = shardtok("status", havoc.output, "--json").json
+def compare(injector: FaultInjector, folder: Path) -> dict[str, int]:
+    clean_run = shardtok(*injector.arguments(folder / "clean"), "--executor", "inline", "--json")
+    status = shardtok("status", injector.output, "--json").json
     clean = shard_bytes(folder / "clean")
-    result = shard_bytes(s3.download(havoc.output, folder / "result"))
+    result = shard_bytes(s3.download(injector.output, folder / "result"))
     indexes = ((folder / name / "index.json").read_bytes() for name in ("clean", "result"))
     return {
         "shards": len(clean),
         "lost": len(clean.keys() - result.keys()),
         "surplus": len(result.keys() - clean.keys()),
         "changed": sum(result[name] != clean[name] for name in clean.keys() & result.keys()),
-        "samples unaccounted": abs(havoc.samples - sum(status["samples"].values())),
+        "samples unaccounted": abs(injector.samples - sum(status["samples"].values())),
         "other faults": (status["samples"] != clean_run.json["samples"])
         + (len(set(indexes)) != 1)
-        + shardtok("verify", havoc.output).returncode,
+        + shardtok("verify", injector.output).returncode,
     }
 
 
@@ -67,15 +67,21 @@ def main() -> None:
             with (
                 proxy_to(endpoint) as proxy,
                 ray_cluster(num_cpus=0) as cluster,
-                Havoc(chance, folder, s3.new_bucket(endpoint), model, cluster, proxy) as havoc,
+                FaultInjector(
+                    chance, folder, s3.new_bucket(endpoint), model, cluster, proxy
+                ) as injector,
             ):
                 for name in names:
-                    havoc.wait_for_work()
+                    injector.wait_for_work()
                     print(f"seed {seed}: {name}", file=sys.stderr, flush=True)
-                    FAULTS[name](havoc)
+                    FAULTS[name](injector)
                     applied[name] += 1
-                havoc.finish()
-            results[seed] = {"faults": len(names), "runs": havoc.runs, **compare(havoc, folder)}
+                injector.finish()
+            results[seed] = {
+                "faults": len(names),
+                "runs": injector.runs,
+                **compare(injector, folder),
+            }
     print_table(["fault", "times"], applied.most_common())
     headings = list(next(iter(results.values())))
     print_table(["seed", *headings], [[seed, *row.values()] for seed, row in results.items()])

@@ -16,7 +16,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from multiprocessing import get_context
@@ -33,17 +32,18 @@ from benchmarks.clip_inputs import EXPORTS_HELP, SIGLIP, exported, write_half_sw
 from benchmarks.timing import Spread, print_table
 from pipeline.clip.source import locate_clip
 from pipeline.clip.stage import ClipStage
-from pipeline.execution.driver import execute
-from pipeline.execution.inline import usable_cores
 from pipeline.execution.loopback import stay_on_loopback
-from pipeline.execution.tokenizing import token_task
 from pipeline.images.decode import decode_image
 from pipeline.job.options import Job
 from pipeline.model.engine import Encoded
 from pipeline.model.generate import TINY, generate_checkpoint
 from pipeline.model.hardware import device_name
-from pipeline.shards.read import Sample, read_samples
+from pipeline.resources import usable_cores
+from pipeline.shards.sample import Sample
 from pipeline.shards.write import ShardWriter
+from pipeline.tokenize.task import run
+from tests.support.corpus import read_samples
+from tests.support.standin import simulate
 
 THRESHOLD = 0.06
 CLOCKS = "whole processes", "first sample to last"
@@ -125,13 +125,8 @@ def in_a_process(work: Callable[..., float], *arguments: Any) -> tuple[float, fl
 def tokenize(shard: Path, output: Path, clip: Path | None, rate: float | None) -> float:
     options: dict[str, Any] = {"input": shard, "output": output, "model": shard.parent / "model"}
     options |= {"clip": clip, "min_clip_score": THRESHOLD} if clip else {}
-    task = token_task(Job(**options, view=("bucket:256",), executor="inline", gpus_per_worker=0))
-    if rate:
-        make_worker: Any = task.make_worker
-        task = replace(
-            task, make_worker=partial(make_worker, load_engine=partial(SimulatedGpu, rate))
-        )
-    summary = execute(task)
+    options |= {"view": "bucket:256", "executor": "inline", "gpus_per_worker": 0}
+    summary = simulate(partial(SimulatedGpu, rate), **options) if rate else run(Job(**options))
     if summary.failed:
         raise RuntimeError(summary.failed[0]["detail"])
     return summary.run_seconds["active"]

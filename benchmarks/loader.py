@@ -27,9 +27,11 @@ from torch.utils.data import DataLoader
 
 from benchmarks.timing import print_table, rates_side_by_side
 from pipeline.output.index import IndexedShard, read_index
-from pipeline.output.layout import DATASET, FORMAT, INDEX, Dataset, Output
+from pipeline.output.layout import INDEX, MANIFEST, Output
+from pipeline.output.manifest import FORMAT, Manifest
 from pipeline.output.records import to_json
-from pipeline.shards.write import ShardWriter, npy_bytes
+from pipeline.shards.fields import npy_bytes
+from pipeline.shards.write import ShardWriter
 from pipeline.training.tokens import TokenDataset
 
 CODES = 16384
@@ -115,8 +117,8 @@ def write_tokens(output: Output, shards: int, samples: int) -> None:
                 writer.add(f"{key:09d}", _fields(key))
         data = path.read_bytes()
         rows.append(IndexedShard(path.name, samples, len(data), hashlib.sha256(data).hexdigest()))
-    dataset = Dataset(FORMAT, "tokens", "", {"views": ["bucket:512"]}, "", CODES)
-    output.storage.put(output.path(DATASET), to_json(dataset))
+    dataset = Manifest(FORMAT, "tokens", "", {"views": ["bucket:512"]}, "", CODES)
+    output.storage.put(output.path(MANIFEST), to_json(dataset))
     output.storage.put(output.path(INDEX), to_json({"shardlist": rows}))
 
 

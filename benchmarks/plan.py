@@ -12,11 +12,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from pipeline.job.options import Job
-from pipeline.model.config import TokenizerConfig
-from pipeline.tools.plan.sampling import Effort, estimate_totals
-from pipeline.tools.plan.weighing import Scales
+from pipeline.tools.plan.cost import CostModel
+from pipeline.tools.plan.estimate import Effort, estimate_totals
 from pipeline.wording import size
-from tests.support.simulated import MIXES, Corpus
+from tests.support.simulated import MIXES, PUBLISHED, Corpus
 
 ROOTS = {"plain": "s3://simulated", "streamed": "http://simulated.invalid"}
 
@@ -29,7 +28,7 @@ def main() -> None:
     parser.add_argument("--view", default="bucket:512")
     options = parser.parse_args()
     job = Job(input=("unused",), output="unused", view=options.view)
-    weigh = Scales(job, TokenizerConfig()).weigh
+    cost_of = CostModel(job, PUBLISHED).cost_of
     print("| shards | access | mix | corpus | read | requests | errors |")
     print("|---:|---|---|---:|---:|---:|---|")
     for shards in options.shards:
@@ -38,7 +37,7 @@ def main() -> None:
                 errors = []
                 for seed in range(options.seeds):
                     corpus = Corpus(mix, shards, seed, ROOTS[access])
-                    totals = estimate_totals(corpus.shards, corpus, weigh, Effort())
+                    totals = estimate_totals(corpus.shards, corpus, cost_of, Effort())
                     errors.append(f"{totals.sums['tokens'] / corpus.tokens(*job.views) - 1:+.1%}")
                 whole = size(sum(shard.file.size for shard in corpus.shards))
                 read = size(sum(corpus.reads)), f"{len(corpus.reads):,}"

@@ -24,7 +24,7 @@ _HOMES = {
     "import_clip": "clip.importing.checkpoint",
     "load_clip": "clip.loading",
     "load_clip_weights": "clip.importing.checkpoint",
-    "run": "execution.tokenizing",
+    "run": "tokenize.task",
 }
 
 __all__ = sorted(_HOMES)

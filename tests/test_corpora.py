@@ -12,8 +12,8 @@ from PIL import Image
 
 import pipeline
 from pipeline.errors import UsageError
-from pipeline.execution.summary import Summary
 from pipeline.output.receipt import RECEIPTS, Receipt
+from pipeline.output.summary import Summary
 from pipeline.tools.ingest.sharding import ingest_images
 from tests.support.corpus import image_bytes, read_tar, tar_bytes, write_tar
 from tests.support.pictures import black_png, encoded, exif_with, noise, stored_for

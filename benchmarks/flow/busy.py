@@ -15,13 +15,13 @@ from unittest import mock
 from benchmarks.flow.workload import H100_TOKEN_BUDGET, jpegs, write_corpus
 from benchmarks.timing import Spread, print_table
 from pipeline import Job
-from pipeline.execution.inline import usable_cores
-from pipeline.execution.preparing import SampleRules
-from pipeline.shards.read import Sample
+from pipeline.resources import usable_cores
+from pipeline.shards.sample import Sample
+from pipeline.tokenize.preprocess import Preprocessor
 from tests.support import s3
 from tests.support.cluster import ray_cluster
 from tests.support.proxy import proxy_to
-from tests.support.standin import StandInEngine, simulate
+from tests.support.standin import SimulatedEncoder, simulate
 
 PHOTOGRAPH = (1024, 768)
 LATENCY_SECONDS = 0.05
@@ -88,7 +88,7 @@ def over_nodes(folder: Path, model: Path, rounds: int) -> None:
 
 
 def _decoded_tokens_per_second() -> float:
-    rules = SampleRules(Job(input="-", output="-", view="bucket:512"), 16)
+    rules = Preprocessor(Job(input="-", output="-", view="bucket:512"), 16)
     samples = [Sample("", {"jpg": data}) for data in jpegs(PHOTOGRAPH)] * 100
     with ThreadPoolExecutor(usable_cores()) as pool:
         start = time.perf_counter()
@@ -113,4 +113,4 @@ def _start_together(pool: int, rate: float, logs: str, *arguments: Any) -> Any:
     Path(logs, str(os.getpid())).touch()
     while len(os.listdir(logs)) < pool:
         time.sleep(0.02)
-    return StandInEngine(*arguments, tokens_per_second=rate, busy_log=logs)
+    return SimulatedEncoder(*arguments, tokens_per_second=rate, busy_log=logs)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.flow import workload
 from benchmarks.timing import Spread, print_table
-from tests.support.standin import StandInEngine, simulate
+from tests.support.standin import SimulatedEncoder, simulate
 
 PHOTOGRAPH = (1600, 1200)
 
@@ -30,7 +30,7 @@ def by_shard_size(folder: Path, model: Path, rounds: int) -> None:
 
 def _peak(corpus: Path, output: Path, model: Path) -> float:
     summary = simulate(
-        partial(StandInEngine, tokens_per_second=60 * 1024),
+        partial(SimulatedEncoder, tokens_per_second=60 * 1024),
         input=corpus,
         output=output,
         model=model,

@@ -13,10 +13,11 @@ from unittest import mock
 
 from benchmarks.flow.workload import in_new_process, peak_megabytes, write_corpus
 from benchmarks.timing import print_table
-from pipeline.execution.progress import Progress
 from pipeline.output.layout import Output
+from pipeline.output.manifest import read_manifest
 from pipeline.output.receipt import Receipt, output_version, receipt_key, receipt_path
 from pipeline.output.records import to_json
+from pipeline.output.runs import Progress
 from pipeline.storage import Storage
 from tests.support import s3
 from tests.support.proxy import proxy_to
@@ -63,7 +64,7 @@ def idle_requests(folder: Path, model: Path, _rounds: int) -> None:
 
 def _multiply(corpus: Path, output: Path, count: int) -> None:
     receipt = Receipt(**json.loads(next(output.glob("_meta/receipts/*")).read_text()))
-    fingerprint = Output.at(str(output)).dataset().fingerprint
+    fingerprint = read_manifest(Output.at(str(output))).fingerprint
     for number in range(1, count):
         name = f"{number:06d}x.tar"
         for place in (corpus, output):

@@ -16,12 +16,12 @@ from PIL import Image
 from benchmarks.flow.workload import jpegs
 from benchmarks.timing import Spread, print_table
 from pipeline import Job
-from pipeline.execution.preparing import Prepared, SampleRules
 from pipeline.images.decode import OpenImage
 from pipeline.images.resize import resize_in_use
 from pipeline.images.views import parse_views
 from pipeline.model.config import TokenizerConfig
-from pipeline.shards.read import Sample
+from pipeline.shards.sample import Sample
+from pipeline.tokenize.preprocess import Prepared, Preprocessor
 
 SIZES = [(256, 256), (512, 512), (1024, 768), (2048, 1536), (4000, 3000)]
 VIEWS = ["bucket:256", "bucket:512", "native:800"]
@@ -104,7 +104,7 @@ def _page_faults(work: Callable[[bytes], object], files: Sequence[bytes]) -> flo
 
 def _cell(size: tuple[int, int], view: str, rounds: int) -> str:
     published = TokenizerConfig()
-    rules = SampleRules(Job(input="-", output="-", view=view), published.patch_size)
+    rules = Preprocessor(Job(input="-", output="-", view=view), published.patch_size)
     samples = [Sample("", {"jpg": data}) for data in jpegs(size)] * rounds
     warm = rules.prepare(samples[0])
     assert isinstance(warm, Prepared)

@@ -15,11 +15,10 @@ import typer
 from pipeline import __version__
 from pipeline.cli import clip
 from pipeline.cli.demo import demo
+from pipeline.cli.derive import export, pack
 from pipeline.cli.encode import encode
-from pipeline.cli.export import export
 from pipeline.cli.fit import fit
 from pipeline.cli.ingest import ingest
-from pipeline.cli.pack import pack
 from pipeline.cli.plan import plan
 from pipeline.cli.printing import log, print_json, say, start_logging
 from pipeline.cli.report import report

@@ -12,6 +12,7 @@ import typer
 from pipeline.cli.printing import JsonFlag, print_json, progress_bar, say
 from pipeline.errors import UsageError
 from pipeline.storage import Storage, redact
+from pipeline.text import NotTextError, decode_text
 
 app = typer.Typer(
     help="Classify, embed, import and export with CLIP-family models.",
@@ -184,12 +185,12 @@ def export(
 def _read_lines(url: str) -> list[str]:
     if not Storage().stat(url):
         raise UsageError(f"there is no file {redact(url)}.")
-    # Split as bytes, because text would also split at separators that a caption may hold.
-    lines = Storage().read(url).splitlines()
     try:
-        return [line.decode("utf-8-sig") for line in lines]
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{redact(url)} is not UTF-8: {error}.") from error
+        text = decode_text(Storage().read(url))
+    except NotTextError as error:
+        raise UsageError(f"{redact(url)} {error}. Save it as UTF-8.") from None
+    # `splitlines` would also split at separators that a caption may hold.
+    return [line.removesuffix("\n") for line in io.StringIO(text, newline=None)]
 
 
 def _with_progress(items: Sequence[str]) -> Iterator[str]:

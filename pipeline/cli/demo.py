@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from pipeline.cli.printing import JsonFlag, progress_bar
-from pipeline.cli.running import run_and_report
+from pipeline.cli.run import run_task
 
 if TYPE_CHECKING:
-    from pipeline.execution.summary import Summary
+    from pipeline.output.summary import Summary
     from pipeline.tools.demo.steps import Demo
 
 
@@ -30,13 +30,13 @@ def demo(
     from pipeline.execution.loopback import stay_on_loopback
 
     stay_on_loopback()
-    from pipeline.execution import tokenizing
+    from pipeline.tokenize.task import tokenize_task
     from pipeline.tools.demo.steps import prepare_demo
 
     with progress_bar("Fitting") as progress:
         prepared = prepare_demo(to, progress)
-    start = partial(tokenizing.run, prepared.job)
-    run_and_report("Tokenizing", start, json, more=partial(_finish, prepared))
+    make_task = partial(tokenize_task, prepared.job)
+    run_task("Tokenizing", "images", make_task, json, more=partial(_finish, prepared))
 
 
 def _finish(prepared: Demo, summary: Summary) -> tuple[dict[str, str], list[str]]:

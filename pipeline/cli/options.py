@@ -13,6 +13,8 @@ from pydantic.fields import FieldInfo
 from pipeline.job.file import is_job_file, read_job_file
 from pipeline.job.options import Job
 from pipeline.job.validation import Flag, Options, flag_name
+from pipeline.output.layout import Output
+from pipeline.storage import Storage
 
 JobFile = Annotated[
     str | None,
@@ -26,17 +28,22 @@ Command = Callable[..., None]
 
 
 def with_flags(
-    options: type[Options], without: Collection[str] = ()
+    *groups: type[Options], without: Collection[str] = ()
 ) -> Callable[[Command], Command]:
     """Gives a command's `**flags` a flag for each option. A flag that is not given is None."""
 
     def decorate(command: Command) -> Command:
         own = inspect.signature(command, eval_str=True).parameters.values()
         positional = [p for p in own if p.kind is p.POSITIONAL_OR_KEYWORD]
-        # The most specific group comes first, as it holds the options that everyone needs.
-        keys = [key for kind in options.__mro__ for key in inspect.get_annotations(kind)]
-        fields = {key: options.model_fields.get(key) for key in keys if key not in without}
-        flags = [_parameter(key, field) for key, field in fields.items() if field]
+        # A subclass's options come first, as those are the ones that everyone needs.
+        fields = {
+            key: group.model_fields[key]
+            for group in groups
+            for kind in group.__mro__
+            for key in inspect.get_annotations(kind)
+            if key in group.model_fields and key not in without
+        }
+        flags = [_parameter(key, field) for key, field in fields.items()]
         parameters = positional + [flag for flag in flags if flag]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {p.name: p.annotation for p in parameters}
@@ -61,6 +68,8 @@ def _parameter(key: str, field: FieldInfo) -> inspect.Parameter | None:
         if not field.is_required() and field.default not in (None, ()):
             default = field.default[0] if isinstance(field.default, tuple) else field.default
             help += f" Default: {default}."
+    if field.is_required():
+        help += " Required."
     option = typer.Option(name, help=help, metavar=metavar, show_default=False)
     annotation = Annotated[parsed | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(
@@ -82,9 +91,10 @@ def load_job(job_file: str | None, flags: dict[str, Any]) -> Job:
     return Job(**{**(read_job_file(job_file) if job_file else {}), **given(flags)})
 
 
-def output_and_options(argument: str) -> tuple[str, dict[Any, dict[str, Any]]]:
-    """The output's URL, and the storage options if a job file was named."""
+def open_output(argument: str) -> tuple[Output, Storage]:
+    """The output, and the storage of its inputs. A job file gives the options for both."""
     if not is_job_file(argument):
-        return argument, {}
+        return Output.at(argument), Storage()
     job = Job(**{"input": "unused", **read_job_file(argument)})
-    return job.output, job.storage_options
+    sides = job.storage_options
+    return Output.at(job.output, sides.get("output")), Storage(sides.get("input"))

@@ -2,48 +2,37 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Option
+from typing import TYPE_CHECKING, Any
 
 from pipeline.cli.options import JobFile, load_job, with_flags
 from pipeline.cli.printing import JsonFlag, log, print_json, progress_bar, say
-from pipeline.errors import UsageError
 from pipeline.job.options import Job
+from pipeline.job.tools import PlanOptions
 from pipeline.wording import counted, duration, rounded, size, some
 
 if TYPE_CHECKING:
-    from pipeline.execution.summary import Summary
+    from pipeline.output.summary import Summary
     from pipeline.tools.plan.forecast import Forecast
 
 
-@with_flags(Job)
-def plan(
-    job_file: JobFile = None,
-    gpu_price: Annotated[
-        float | None, Option(metavar="PRICE", min=0, help="Of one GPU for an hour, for the cost.")
-    ] = None,
-    json: JsonFlag = False,
-    **flags: Any,
-) -> None:
+@with_flags(PlanOptions, Job)
+def plan(job_file: JobFile = None, json: JsonFlag = False, **flags: Any) -> None:
     """Say what run would do with the same options, and estimate its tokens, time and cost.
 
     It writes nothing, and reads a bounded sample of image headers and no weights.
     """
-    from pipeline.execution.summary import summarize
+    from pipeline.output.summary import summarize
     from pipeline.tools.plan.forecast import make_forecast
 
-    if not math.isfinite(gpu_price or 0):
-        raise UsageError(f"--gpu-price is {gpu_price}, but should be a number, such as 2.50.")
+    options = PlanOptions(**{key: flags.pop(key) for key in PlanOptions.model_fields})
     job = load_job(job_file, flags)
     with progress_bar("plan") as progress:
         progress(0, None, "reading a sample of image headers")
-        forecast = make_forecast(job, gpu_price)
-    summary = summarize(forecast.plan.survey)
+        forecast = make_forecast(job, options)
+    summary = summarize(forecast.plan.state)
     if json:
         why = dict(sorted(forecast.plan.why.items()))
         more = {"todo": why, "estimate": asdict(forecast.estimate), "warnings": forecast.warnings}

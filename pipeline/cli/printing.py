@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import sys
-import time
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated, Any
@@ -51,15 +51,8 @@ def start_logging() -> None:
 def progress_bar(label: str) -> Iterator[Callable[..., None]]:
     """Yields `update(done, total, note="")`: a live bar on a terminal, else periodic lines."""
     if not sys.stderr.isatty():
-        last = time.monotonic()
-
-        def log_line(done: float, total: float | None, note: str = "") -> None:
-            nonlocal last
-            if time.monotonic() - last >= LOG_LINE_SECONDS:
-                last = time.monotonic()
-                log.info("%s: %s", label, note or _counted(done, total))
-
-        yield log_line
+        with _periodic_lines(label) as update:
+            yield update
         return
 
     from rich.console import Console
@@ -75,6 +68,27 @@ def progress_bar(label: str) -> Iterator[Callable[..., None]]:
             bar.update(task, completed=done, total=total, description=note or _counted(done, total))
 
         yield move_bar
+
+
+@contextmanager
+def _periodic_lines(label: str) -> Iterator[Callable[..., None]]:
+    """From a thread, so that lines keep coming while one long step says what it waits for."""
+    latest, ended = "", threading.Event()
+
+    def update(done: float, total: float | None, note: str = "") -> None:
+        nonlocal latest
+        latest = note or _counted(done, total)
+
+    def repeat() -> None:
+        while not ended.wait(LOG_LINE_SECONDS):
+            if latest:
+                log.info("%s: %s", label, latest)
+
+    threading.Thread(target=repeat, name="progress", daemon=True).start()
+    try:
+        yield update
+    finally:
+        ended.set()
 
 
 def _counted(done: float, total: float | None) -> str:

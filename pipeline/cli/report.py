@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from pipeline.cli.options import OutputArgument, output_and_options
+from pipeline.cli.options import OutputArgument, open_output
 from pipeline.cli.printing import JsonFlag, log, print_json, say
 from pipeline.errors import StorageError, UsageError
 from pipeline.storage import Storage, below, normalize, protocol, redact
@@ -21,16 +21,14 @@ def report(
 
     It reads a bounded sample, so a large output takes little longer than a small one.
     """
-    from pipeline.output.layout import Output
     from pipeline.tools.report.page import make_report
 
-    url, options = output_and_options(output)
-    place, file = Output.at(url, options.get("output")), normalize(html)
+    (place, inputs), file = open_output(output), normalize(html)
     if below(place.url, file) and not file.lower().endswith((".html", ".htm")):
         raise UsageError(f"--html {redact(file)} lies in the output, so it must end in .html.")
-    made = make_report(place, Storage(options.get("input")))
+    made = make_report(place, inputs)
     try:
-        (place.storage if protocol(file) == protocol(url) else Storage()).put(file, made.html)
+        (place.storage if protocol(file) == protocol(place.url) else Storage()).put(file, made.html)
     except StorageError as error:
         raise UsageError(f"bad --html: {error}") from None
     for warning in made.warnings:

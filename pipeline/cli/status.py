@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from pipeline.cli.options import OutputArgument, output_and_options
+from pipeline.cli.options import OutputArgument, open_output
 from pipeline.cli.printing import JsonFlag, print_json, say
 from pipeline.wording import counted, duration, rounded, some
 
 if TYPE_CHECKING:
-    from pipeline.tools.status.holder import Watched
-    from pipeline.tools.status.inputs import GoneInputs
-    from pipeline.tools.status.samples import Fate
+    from pipeline.tools.status import Fate, GoneInputs, Watched
 
 
 def status(
@@ -32,33 +30,29 @@ def status(
     It writes nothing, and works from any machine that can read the output.
     """
     from pipeline.cli.summary import print_summary
-    from pipeline.execution.summary import summarize
-    from pipeline.output.layout import Output
-    from pipeline.output.survey import take_survey
-    from pipeline.storage import Storage
-    from pipeline.tools.status.holder import watch_holder
-    from pipeline.tools.status.inputs import find_gone_inputs
-    from pipeline.tools.status.samples import samples_left_out
+    from pipeline.output.manifest import read_manifest
+    from pipeline.output.state import read_state
+    from pipeline.output.summary import summarize
+    from pipeline.tools.status import find_gone_inputs, samples_left_out, watch_holder
 
-    url, options = output_and_options(output)
-    place = Output.at(url, options.get("output"))
-    dataset = place.dataset()
+    place, inputs = open_output(output)
+    manifest = read_manifest(place)
     if skipped or filtered:
         asked: dict[Fate, bool] = {"skipped": skipped, "filtered": filtered}
         fates = [fate for fate in asked if asked[fate]]
-        for row in samples_left_out(take_survey(place, dataset), fates):
+        for row in samples_left_out(read_state(place, manifest), fates):
             print_json(row)
         return
     # First, so that the totals include what a run finishes while it is being watched.
     watched = watch_holder(place)
-    survey = take_survey(place, dataset)
-    summary, gone = summarize(survey), find_gone_inputs(survey, Storage(options.get("input")))
+    state = read_state(place, manifest)
+    summary, gone = summarize(state), find_gone_inputs(state, inputs)
     if json:
         more = {"lease": watched and watched.as_json(), "input_gone": gone.shards}
         print_json({**summary.as_json(), **more, "inputs_listed": gone.unlisted is None})
         return
     print_summary(replace(summary, input_gone=()))
-    _print_inputs(gone, dataset.input_root)
+    _print_inputs(gone, manifest.input_root)
     say(_describe(watched) if watched else "No run is writing this output.")
 
 

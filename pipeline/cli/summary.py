@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from pipeline.cli.printing import say
-from pipeline.execution.summary import Summary
+from pipeline.output.summary import Summary
 from pipeline.wording import counted, duration
 
 BUSY_ENOUGH = 0.9

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pipeline.clip import registry
-from pipeline.clip.extras import require_extra
 from pipeline.clip.files import (
     TOKENIZER_FILES,
     Files,
@@ -23,6 +22,7 @@ from pipeline.clip.files import (
 )
 from pipeline.clip.text import open_clip_text_config, open_clip_text_rule
 from pipeline.errors import ShardtokError, UsageError
+from pipeline.extras import require_extra
 from pipeline.storage.folders import Folder, open_folder, read_json
 
 TRANSFORMERS_CONFIG = "config.json"

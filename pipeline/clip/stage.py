@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +12,8 @@ import numpy as np
 from pipeline.clip.loading import load_source
 from pipeline.clip.model import DEFAULT_TEMPLATE, compare, embed_preprocessed, label_texts
 from pipeline.clip.source import ClipSource
+from pipeline.output.codec import CLIP_FIELDS
+from pipeline.shards.fields import npy_bytes
 
 
 @dataclass(frozen=True)
@@ -72,15 +73,10 @@ class ClipStage:
         if self._label_embeddings is not None:
             result = compare(self._model, image[None], self._label_embeddings, self._labels)
             record["labels"] = result.ranked[0]
-        fields = {"clip.json": json.dumps(record).encode()}
+        score_field, image_field, text_field = CLIP_FIELDS
+        fields = {score_field: json.dumps(record).encode()}
         if self._embeddings:
-            fields["clip.image.npy"] = _float16_npy(image)
+            fields[image_field] = npy_bytes(image.astype("<f2"))
             if text is not None:
-                fields["clip.text.npy"] = _float16_npy(text)
+                fields[text_field] = npy_bytes(text.astype("<f2"))
         return Scored(score, fields)
-
-
-def _float16_npy(embedding: np.ndarray) -> bytes:
-    file = io.BytesIO()
-    np.save(file, embedding.astype("<f2"))
-    return file.getvalue()

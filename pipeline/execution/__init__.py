@@ -1,1 +1,1 @@
-"""Running workers over shards: the driver, the tracker, and the executors."""
+"""Runs a task over shards: planning, attempts, retries and commits, for any kind of work."""

@@ -1,98 +1,137 @@
-"""One try at one shard, as its worker sees it."""
+"""One try at one shard, from opening the input to storing the receipt."""
 
 from __future__ import annotations
 
-import hashlib
-import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, BinaryIO, cast
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import BinaryIO, cast
 
-from pipeline.errors import SampleError, ShardtokError
-from pipeline.output.commit import Spool
+from pipeline.errors import NotFoundError, RefusedError, ReplacedError, ShardError
+from pipeline.execution.stats import ShardStats
+from pipeline.execution.task import RunContext, Worker
+from pipeline.execution.watchdog import Liveness
+from pipeline.output.kinds import KINDS
+from pipeline.output.lease import Claim
+from pipeline.output.ledger import LedgerEntry
+from pipeline.output.receipt import Receipt
+from pipeline.output.spool import Spool, SpoolError
+from pipeline.output.writer import OutputWriter
+from pipeline.shards.checksum import ChecksumStream
 from pipeline.shards.naming import Shard
+from pipeline.shards.sample import InputFile
+from pipeline.storage import OUTAGE_SECONDS, Entry, Storage, redact
 
 
-class AbandonedError(ShardtokError):
-    """The run is stopping, or the shard has gone to another worker."""
-
-
+@dataclass(frozen=True)
 class Attempt:
-    def __init__(self, shard: Shard, spool: Spool, careful: bool = False) -> None:
-        self.shard, self.spool = shard, spool
-        self.careful = careful
-        """An earlier attempt ended with its process, so decoders are not to be trusted."""
-        self.counts: Counter[str] = Counter(written=0, skipped=0, filtered=0)
-        self.histograms: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self.settings: dict[str, Any] = {}
-        self.skipped: list[dict[str, Any]] = []
-        self.filtered: list[dict[str, Any]] = []
-        self.seconds: defaultdict[str, float] = defaultdict(float)
-        self.bytes_read = 0
-        self.samples_read = 0
-        """Counted by a worker that reads ahead of its work."""
-        self.abandoned = False
-        self.began_at = self.moved_at = time.monotonic()
-        self._digest = hashlib.sha256()
-        self._timing = threading.Lock()
-        self._input: BinaryIO
-
-    def read_from(self, stream: BinaryIO) -> None:
-        self._input = stream
-
-    @property
-    def stream(self) -> BinaryIO:
-        """The input at its pinned version. It offers `read` alone."""
-        return cast(BinaryIO, self)
-
-    def read(self, size: int = -1) -> bytes:
-        start = time.perf_counter()
-        data = self._input.read(size)
-        self.add_seconds("storage", time.perf_counter() - start)
-        self._digest.update(data)
-        self.bytes_read += len(data)
-        self.beat()
-        return data
-
-    @property
-    def bytes_done(self) -> int:
-        through = sum(self.counts[fate] for fate in ("written", "skipped", "filtered"))
-        return (
-            self.bytes_read * through // self.samples_read if self.samples_read else self.bytes_read
-        )
-
-    def input_sha256(self) -> str:
-        while self.read(1 << 20):
-            pass
-        return self._digest.hexdigest()
-
-    def skip(self, key: str, error: SampleError) -> None:
-        self.counts.update(("skipped", f"skipped:{error.reason}"))
-        self.skipped.append(
-            {"key": key, "field": error.field, "reason": error.reason, "detail": error.detail}
-        )
-
-    def filter(self, key: str, reason: str, **facts: Any) -> None:
-        self.counts.update(("filtered", f"filtered:{reason}"))
-        self.filtered.append({"key": key, "reason": reason, **facts})
-
-    def beat(self, excused_seconds: float = 0.0) -> None:
-        """Tells the watchdog of progress, or of a wait that is no stall."""
-        if self.abandoned:
-            raise AbandonedError
-        self.moved_at = max(self.moved_at, time.monotonic() + excused_seconds)
-
-    def add_seconds(self, stage: str, seconds: float) -> None:
-        with self._timing:
-            self.seconds[stage] += seconds
+    shard: Shard
+    isolated: bool = False
+    """An earlier attempt crashed its worker, so code that may crash should run in a child."""
+    stats: ShardStats = field(default_factory=ShardStats)
+    liveness: Liveness = field(default_factory=Liveness)
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
+        """Adds the block's time to a stage, and counts its end as progress."""
         start = time.perf_counter()
         try:
             yield
         finally:
-            self.add_seconds(stage, time.perf_counter() - start)
-        self.beat()
+            self.stats.add_seconds(stage, time.perf_counter() - start)
+        self.liveness.beat()
+
+
+def run_attempt(
+    attempt: Attempt, worker: Worker, context: RunContext, node: str, confirm: Callable[[], None]
+) -> LedgerEntry:
+    """`confirm` raises if the shard has gone to another worker. It is called before each upload."""
+    shard, stats = attempt.shard, attempt.stats
+    writer = _guarded_writer(attempt, context, confirm)
+    with closing(Spool(KINDS[context.task.manifest.kind], shard.name)) as spool:
+        source, input_sha256 = _process(attempt, worker, context.task.input_storage, spool)
+        with attempt.timed("write"):
+            output_sha256, output_version = spool.sha256(), writer.put_shard(spool)
+    seconds = {**stats.seconds, "wall": time.monotonic() - attempt.liveness.began_at}
+    receipt = Receipt(
+        shard=shard.name,
+        source=shard.source,
+        input_size=source.size,
+        input_version=source.version,
+        input_sha256=input_sha256,
+        output_size=spool.size,
+        output_version=output_version,
+        output_sha256=output_sha256,
+        counts=stats.counts,
+        skipped=stats.skipped,
+        filtered=stats.filtered,
+        seconds={stage: round(amount, 4) for stage, amount in seconds.items()},
+        settings=stats.settings,
+        histograms=stats.histograms,
+        finished_at=time.time(),
+        run=context.run,
+        node=node,
+    )
+    with attempt.timed("write"):
+        return writer.put_receipt(receipt, context.fingerprint)
+
+
+def _process(attempt: Attempt, worker: Worker, storage: Storage, spool: Spool) -> tuple[Entry, str]:
+    """Returns the version that was read, which is still the input's, and its checksum."""
+    url, storage = attempt.shard.file.url, _patient(storage, attempt)
+
+    def on_read(size: int, seconds: float) -> None:
+        attempt.stats.bytes_read += size
+        attempt.stats.add_seconds("storage", seconds)
+        attempt.liveness.beat()
+
+    try:
+        # The version that is there now, since the listing may be days old.
+        with attempt.timed("storage"):
+            raw, source = storage.open_current(url)
+        with raw:
+            stream = ChecksumStream(raw, on_read)
+            file = InputFile(redact(url), source.size, cast(BinaryIO, stream))
+            try:
+                worker.process(attempt, file, spool)
+            except ShardError:
+                # A file that is rewritten in place looks damaged.
+                with suppress(RefusedError):
+                    _check_unchanged(source, storage)
+                raise
+            checksum = stream.sha256()
+        with attempt.timed("storage"):
+            _check_unchanged(source, storage)
+    except NotFoundError:
+        detail = f"{redact(url)} does not exist; restore it, or pass --exclude"
+        raise ShardError("missing_shard", detail) from None
+    except SpoolError:
+        raise
+    except RefusedError as error:
+        raise ShardError("access_denied", str(error)) from None
+    return source, checksum
+
+
+def _check_unchanged(source: Entry, storage: Storage) -> None:
+    now = storage.stat(source.url)
+    if now is None or now.version != source.version:
+        raise ReplacedError(f"{redact(source.url)} was replaced while it was being read.")
+
+
+def _guarded_writer(
+    attempt: Attempt, context: RunContext, confirm: Callable[[], None]
+) -> OutputWriter:
+    output = replace(context.task.output, storage=_patient(context.task.output.storage, attempt))
+    claim = Claim(output, context.lease)
+
+    def guard() -> None:
+        confirm()
+        claim.check()
+
+    return OutputWriter(output, guard)
+
+
+def _patient(storage: Storage, attempt: Attempt) -> Storage:
+    """It waits out an outage, and tells the watchdog that this is no stall."""
+    return replace(storage, patience=OUTAGE_SECONDS, on_activity=attempt.liveness.beat)

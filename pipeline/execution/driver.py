@@ -10,70 +10,112 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from pipeline.errors import LeaseError, ShardtokError, StorageError, UsageError
-from pipeline.execution.books import Books
+from pipeline.execution.apply import apply_plan
 from pipeline.execution.cluster.connection import connected
+from pipeline.execution.copies import recognise_copies
 from pipeline.execution.inline import run_inline
-from pipeline.execution.planning import Plan
-from pipeline.execution.progress import Meter, Progress
-from pipeline.execution.readying import ready_output, refuse_early
+from pipeline.execution.listings import refuse_early, take_listings, warn_of_surprises
+from pipeline.execution.plan import Plan, make_plan
+from pipeline.execution.progress import Meter
+from pipeline.execution.recorder import RunRecorder
 from pipeline.execution.signals import interruptible, raise_if_interrupted
-from pipeline.execution.summary import Summary
-from pipeline.execution.task import Orders, Task
-from pipeline.execution.tracker import News
+from pipeline.execution.task import RunContext, Task
+from pipeline.execution.tracker import Update
 from pipeline.output.lease import Lease, hold_lease
 from pipeline.output.records import as_mapping
+from pipeline.output.runs import Progress
+from pipeline.output.summary import Summary
+from pipeline.output.writer import OutputWriter
 from pipeline.shards.discover import Inputs
 from pipeline.wording import counted
 
 log = logging.getLogger(__name__)
 
-HURRIED_CLOSE_SECONDS = 4.0
+SECONDS_AFTER_A_SIGNAL = 4.0
+
+OnProgress = Callable[[Progress], None]
+OnWait = Callable[[str], None]
 
 
-def execute(task: Task, on_progress: Callable[[Progress], None] | None = None) -> Summary:
+def execute(
+    task: Task, on_progress: OnProgress | None = None, on_wait: OnWait = lambda what: None
+) -> Summary:
+    """`on_wait` hears what the run waits for, until the first call of `on_progress`."""
     started_at = time.time()
-    # Ray outlives the lease, so that nothing in its end can cost the indexes or the release.
+    # Ray is shut down after the lease is released, so a hang there cannot cost the indexes.
     with interruptible(), ExitStack() as ray:
+        on_wait("the output's lease")
         refuse_early(task)
         with hold_lease(task.output) as lease:
-            try:
-                plan = ready_output(task, lease.check)
-                books = Books(task, plan, lease, started_at)
-            except StorageError as error:
-                raise UsageError(f"bad output: {error}") from None
+            plan, recorder = _prepare(task, lease, started_at, on_wait)
             try:
                 stop = None
                 if plan.todo:
-                    stream = _start(task, plan, lease, ray)
-                    stop = _follow(stream, plan, lease, books, on_progress)
-                summary = books.close(stop)
+                    updates = _run_workers(task, plan, lease, ray, on_wait)
+                    stop = _follow(updates, Meter(plan.todo), lease, recorder, on_progress)
+                summary = recorder.finish(stop)
             except KeyboardInterrupt:
-                _close_in_a_hurry(books)
+                _finish_quickly(recorder)
                 raise
     if isinstance(stop, UsageError) and not summary.shards["processed"]:
         raise stop
     return summary
 
 
+def _prepare(
+    task: Task, lease: Lease, started_at: float, on_wait: OnWait
+) -> tuple[Plan, RunRecorder]:
+    writer = OutputWriter(task.output, lease.check)
+    try:
+        on_wait("the listing of the output")
+        listings = take_listings(task)
+        on_wait("the checksums of copied shards")
+        plan = make_plan(recognise_copies(listings, task.input_storage, writer), task.options)
+        on_wait("the plan to be saved")
+        state = apply_plan(plan, writer)
+        warn_of_surprises(task, state)
+        return plan, RunRecorder(plan, state, task.options, lease, started_at)
+    except StorageError as error:
+        raise UsageError(f"bad output: {error}") from None
+
+
+def _run_workers(
+    task: Task, plan: Plan, lease: Lease, ray: ExitStack, on_wait: OnWait
+) -> Generator[Update]:
+    log.info("%s to do for %s.", counted(len(plan.todo), "shard"), task.output)
+    # Workers hear of their shards one by one, and need not hold the whole list.
+    task = replace(task, inputs=Inputs((), task.inputs.root))
+    context = RunContext(task, plan.state.manifest.fingerprint, lease.number, lease.run)
+    if task.options.executor == "inline":
+        on_wait("the worker to load")
+        yield from run_inline(context, plan)
+        return
+    on_wait("the cluster")
+    is_own = ray.enter_context(connected(task.options))
+    # Only now, because Ray reads some of its settings when it is imported.
+    from pipeline.execution.cluster.pool import run_pool
+
+    yield from run_pool(context, plan, is_own)
+
+
 def _follow(
-    stream: Generator[News],
-    plan: Plan,
+    updates: Generator[Update],
+    meter: Meter,
     lease: Lease,
-    books: Books,
-    on_progress: Callable[[Progress], None] | None,
+    recorder: RunRecorder,
+    on_progress: OnProgress | None,
 ) -> ShardtokError | None:
     """Returns what stopped the run early, if anything did."""
-    meter = Meter(plan.todo)
     try:
-        with closing(stream):
-            for news in stream:
+        with closing(updates):
+            for update in updates:
                 raise_if_interrupted()
-                progress = meter.update(news)
+                progress = meter.measure(update)
                 lease.progress = as_mapping(progress)
-                books.enter(news)
+                recorder.add(update)
                 if on_progress:
                     on_progress(progress)
-                if stop := lease.lost or news.stop:
+                if stop := lease.lost or update.stop:
                     raise stop
     except LeaseError:
         raise
@@ -85,31 +127,15 @@ def _follow(
     return None
 
 
-def _start(task: Task, plan: Plan, lease: Lease, ray: ExitStack) -> Generator[News]:
-    log.info("%s to do for %s.", counted(len(plan.todo), "shard"), task.output)
-    # Workers hear of their shards one by one, and need not hold the whole list.
-    brief = replace(task, inputs=Inputs((), task.inputs.root))
-    orders = Orders(brief, plan.survey.dataset.fingerprint, lease.number, lease.run)
-    failed_before = {name for name, why in plan.why.items() if why == "failed"}
-    if task.options.executor == "inline":
-        yield from run_inline(orders, plan.todo, failed_before)
-        return
-    is_own = ray.enter_context(connected(task.options))
-    # Only now, because Ray reads some of its settings when it is imported.
-    from pipeline.execution.cluster.pool import run_pool
+def _finish_quickly(recorder: RunRecorder) -> None:
+    """Storage may be slow or down, and the next run can rebuild all this from the receipts."""
 
-    yield from run_pool(orders, plan.todo, failed_before, is_own)
-
-
-def _close_in_a_hurry(books: Books) -> None:
-    """Storage may be slow or away, and the receipts already say all that matters."""
-
-    def close() -> None:
+    def finish() -> None:
         with suppress(ShardtokError):
             for from_memory in (True, False):
-                books.close(KeyboardInterrupt("a signal ended it"), from_memory)
+                recorder.finish(KeyboardInterrupt("a signal ended it"), from_memory)
 
-    thread = threading.Thread(target=close, daemon=True)
+    thread = threading.Thread(target=finish, daemon=True)
     thread.start()
-    thread.join(HURRIED_CLOSE_SECONDS)
-    books.shut()
+    thread.join(SECONDS_AFTER_A_SIGNAL)
+    recorder.seal()

@@ -2,35 +2,34 @@
 
 from __future__ import annotations
 
-import os
 import socket
 import threading
 import time
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Generator
 
 from pipeline.errors import ShardtokError
+from pipeline.execution.plan import Plan
 from pipeline.execution.runner import SHARDS_AT_ONCE, Runner
-from pipeline.execution.task import Orders, Seat
-from pipeline.execution.tracker import News, Tracker
-from pipeline.shards.naming import Shard
+from pipeline.execution.task import RunContext
+from pipeline.execution.tracker import Tracker, Update
+from pipeline.resources import Resources, usable_cores
 
 POLL_SECONDS = 0.2
 STOP_SECONDS = 3.0
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def run_inline(context: RunContext, plan: Plan) -> Generator[Update]:
+    task, options = context.task, context.task.options
+    on_cpu = not task.wants_gpu or options.gpus_per_worker == 0
+    cores = max(1, int(options.cpus_per_worker or usable_cores()))
+    tracker = Tracker(plan.todo, plan.failed_before, options.retries)
+    with task.open_worker(Resources("cpu" if on_cpu else "auto", cores)) as worker:
+        runner = Runner(worker, context, tracker, socket.gethostname())
+        yield from _run_on_threads(runner, tracker, len(plan.todo))
 
 
-def run_inline(
-    orders: Orders, shards: Sequence[Shard], failed_before: Collection[str]
-) -> Generator[News]:
-    options = orders.task.options
-    device = "auto" if orders.task.wants_gpu and options.gpus_per_worker != 0 else "cpu"
-    seat = Seat(device, max(1, int(options.cpus_per_worker or usable_cores())))
-    tracker = Tracker(shards, failed_before, options.retries)
-    runner = Runner(orders.task.make_worker(seat), orders, tracker, socket.gethostname())
-    indexes = iter(range(len(shards)))
+def _run_on_threads(runner: Runner, tracker: Tracker, shards: int) -> Generator[Update]:
+    indexes = iter(range(shards))
 
     def work() -> None:
         for index in indexes:
@@ -43,8 +42,8 @@ def run_inline(
         while busy := [thread for thread in threads if thread.is_alive()]:
             busy[0].join(POLL_SECONDS)
             runner.report()
-            yield tracker.news()
-        yield tracker.news()
+            yield tracker.poll()
+        yield tracker.poll()
     finally:
         tracker.stop(ShardtokError("the run has ended"))
         runner.report()

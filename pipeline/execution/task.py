@@ -3,53 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from pipeline.execution.attempt import Attempt
 from pipeline.job.execution import Execution
 from pipeline.output.layout import Output
+from pipeline.output.manifest import Manifest
+from pipeline.output.spool import Spool
+from pipeline.resources import Resources
 from pipeline.shards.discover import Inputs
+from pipeline.shards.sample import InputFile
 from pipeline.storage import Storage
 
-
-@dataclass(frozen=True)
-class Seat:
-    """A worker's share of its node."""
-
-    device: str
-    """`cpu`, `cuda`, or `auto` for a GPU if there is one."""
-    cores: int
+if TYPE_CHECKING:
+    from pipeline.execution.attempt import Attempt
 
 
 class Worker(Protocol):
-    def process(self, attempt: Attempt) -> None:
-        """Turns `attempt.stream` into files of `attempt.spool`. Two calls may run at once.
+    def process(self, attempt: Attempt, file: InputFile, spool: Spool) -> None:
+        """Turns one input shard into its output files. Two calls may run at once.
 
         A ShardError fails the shard for good. Any other error is retried.
         """
 
 
+OpenWorker = Callable[[Resources], AbstractContextManager[Worker]]
+
+
 @dataclass(frozen=True)
 class Task:
-    kind: str
     output: Output
+    manifest: Manifest
+    """What a new output would say of itself. An existing one must agree with it."""
     inputs: Inputs
     input_storage: Storage
-    recipe: Mapping[str, Any]
-    make_worker: Callable[[Seat], Worker]
-    """Picklable. It is called once in each actor."""
+    open_worker: OpenWorker
+    """Picklable. It is entered once in each actor."""
     options: Execution
     wants_gpu: bool = False
     input_root: str | None = None
-    codebook_size: int | None = None
-    models: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """`--input-root`, if it was given."""
     paths: Mapping[str, str] = field(default_factory=dict)
     """By flag, the local paths besides input and output that workers must see too."""
 
 
 @dataclass(frozen=True)
-class Orders:
+class RunContext:
     """What a worker needs to know of its run."""
 
     task: Task

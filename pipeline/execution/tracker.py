@@ -1,9 +1,9 @@
 """Counts attempts and gathers progress. On Ray it is an actor, and outlives the workers.
 
-Ray sends a dead worker's shards again, without end. So a shard that is asked for while an attempt
-at it is open has lost its worker. Nothing tells which of the worker's two shards was to blame, so
-that attempt is not counted. The next is careful: it runs alone, and its death does count, unless
-the whole node went.
+Ray resends a dead worker's shards without limit. So a request for a shard that has an open attempt
+means that its worker has died. Either of the worker's two shards may have crashed it, so that
+attempt is not counted. The next one is isolated: it runs alone, and its crash does count, unless
+the whole node was lost.
 """
 
 from __future__ import annotations
@@ -18,14 +18,14 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 from pipeline.errors import ShardtokError, UsageError
-from pipeline.output.ledger import Tally
+from pipeline.output.ledger import LedgerEntry
 from pipeline.shards.naming import Shard
 
-ALIKE_AT_START = 8
-ALIKE_LATER = 100
-"""So many failures in a row for one reason stop the run: at first, and after a success.
+FAILURES_AT_START = 8
+FAILURES_LATER = 100
+"""This many failures in a row for one reason stop the run: before any success, and after one.
 
-An outage has the lower bar throughout, since each of its failures took many minutes.
+Storage errors always have the lower limit, since each of them took many minutes.
 """
 FAILED_STARTS = 3
 SILENT_SECONDS = 10.0
@@ -34,14 +34,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class Fault:
+class Failure:
+    """Why an attempt failed. A `final` one is not retried."""
+
     reason: str
     detail: str
     final: bool = False
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     """A worker's report of itself."""
 
     totals: Mapping[str, float]
@@ -52,26 +54,28 @@ class Pulse:
 
 
 @dataclass(frozen=True)
-class News:
+class Update:
     """For the driver. `outcomes` and `logs` are those since it last asked."""
 
-    outcomes: Sequence[tuple[str, Tally | Fault]] = ()
+    outcomes: Sequence[tuple[str, LedgerEntry | Failure]] = ()
     logs: Sequence[tuple[int, str]] = ()
     totals: Mapping[str, float] = field(default_factory=dict)
     bytes_done: int = 0
     workers: int = 0
     loading: int = 0
     stop: ShardtokError | None = None
+    waiting_for: str = ""
+    """Added by the executor while no worker runs."""
 
 
 @dataclass
 class _History:
     open: tuple[str, str] | None = None
     """The worker and the node of the attempt in flight."""
-    careful: bool = False
+    isolated: bool = False
     errors: int = 0
     deaths: list[str] = field(default_factory=list)
-    """The nodes on which a careful attempt died."""
+    """The nodes on which an isolated attempt died."""
 
 
 def _locked(method: F) -> F:
@@ -96,14 +100,14 @@ class Tracker:
         self._retries, self._live_nodes = retries, live_nodes
         self._histories: defaultdict[int, _History] = defaultdict(_History)
         self._settled: set[int] = set()
-        self._outcomes: list[tuple[str, Tally | Fault]] = []
+        self._outcomes: list[tuple[str, LedgerEntry | Failure]] = []
         self._logs: list[tuple[int, str]] = []
         self._totals: dict[str, float] = defaultdict(float)
-        self._pulses: dict[str, tuple[float, Pulse]] = {}
-        self._last_words: dict[str, Fault] = {}
+        self._heartbeats: dict[str, tuple[float, Heartbeat]] = {}
+        self._causes_of_death: dict[str, Failure] = {}
         self._starting: dict[str, str] = {}
         self._failed_starts = 0
-        self._alike: Counter[str] = Counter()
+        self._failures_in_a_row: Counter[str] = Counter()
         self._any_done = False
         self._stop: ShardtokError | None = None
 
@@ -116,8 +120,8 @@ class Tracker:
     @_locked
     def started(self, actor: str, failure: ShardtokError | None) -> None:
         self._starting.pop(actor, None)
-        # Once a worker has run, the job is sound, and the fault is that of one node.
-        if isinstance(failure, UsageError) and not self._pulses:
+        # Once a worker has run, the job is valid, so the failure is this node's.
+        if isinstance(failure, UsageError) and not self._heartbeats:
             self._stop = self._stop or failure
         elif failure:
             self._start_failed(str(failure).rstrip("."))
@@ -126,13 +130,13 @@ class Tracker:
 
     @_locked
     def assign(self, index: int) -> tuple[Shard, bool] | None:
-        """The shard and whether to be careful with it, or None if nothing is left to do."""
+        """The shard and whether to isolate it, or None if nothing is left to do."""
         if self._stop or index in self._settled:
             return None
         history = self._histories[index]
         if history.open:
-            self._bury(index, history, *history.open)
-        return None if index in self._settled else (self._shards[index], history.careful)
+            self._record_death(index, history, *history.open)
+        return None if index in self._settled else (self._shards[index], history.isolated)
 
     @_locked
     def begin(self, index: int, worker: str, node: str) -> bool:
@@ -146,30 +150,30 @@ class Tracker:
         return not self._stop and self._holds(index, worker)
 
     @_locked
-    def finish(self, index: int, worker: str, outcome: Tally | Fault) -> None:
+    def finish(self, index: int, worker: str, outcome: LedgerEntry | Failure) -> None:
         if not self._holds(index, worker):
             return
         history = self._histories[index]
         history.open = None
-        if isinstance(outcome, Tally) or outcome.final:
+        if isinstance(outcome, LedgerEntry) or outcome.final:
             self._settle(index, outcome)
         else:
             history.errors += 1
-            history.careful |= outcome.reason == "out_of_memory"
+            history.isolated |= outcome.reason == "out_of_memory"
             self._retry_or_fail(index, history, outcome)
 
     @_locked
-    def dying(self, worker: str, fault: Fault) -> None:
-        self._last_words[worker] = fault
+    def dying(self, worker: str, failure: Failure) -> None:
+        self._causes_of_death[worker] = failure
 
     @_locked
-    def report(self, worker: str, pulse: Pulse) -> bool:
+    def report(self, worker: str, heartbeat: Heartbeat) -> bool:
         """Whether the worker is to go on."""
-        before = self._pulses[worker][1].totals if worker in self._pulses else {}
-        for name, amount in pulse.totals.items():
+        before = self._heartbeats[worker][1].totals if worker in self._heartbeats else {}
+        for name, amount in heartbeat.totals.items():
             self._totals[name] += amount - before.get(name, 0)
-        self._pulses[worker] = time.monotonic(), pulse
-        self._logs += pulse.logs
+        self._heartbeats[worker] = time.monotonic(), heartbeat
+        self._logs += heartbeat.logs
         return not self._stop
 
     @_locked
@@ -177,48 +181,50 @@ class Tracker:
         self._stop = self._stop or error
 
     @_locked
-    def news(self) -> News:
+    def poll(self) -> Update:
         outcomes, logs, self._outcomes, self._logs = self._outcomes, self._logs, [], []
-        live = self._live_pulses()
-        read = sum(pulse.bytes_done for pulse in live)
+        live = self._live_heartbeats()
+        read = sum(heartbeat.bytes_done for heartbeat in live)
         loading = len(self._starting)
-        return News(outcomes, logs, dict(self._totals), read, len(live), loading, self._stop)
+        return Update(outcomes, logs, dict(self._totals), read, len(live), loading, self._stop)
 
     def _holds(self, index: int, worker: str) -> bool:
         history = self._histories.get(index)
         return bool(history and history.open and history.open[0] == worker)
 
-    def _live_pulses(self) -> list[Pulse]:
+    def _live_heartbeats(self) -> list[Heartbeat]:
         now = time.monotonic()
-        return [pulse for at, pulse in self._pulses.values() if now - at < SILENT_SECONDS]
+        return [
+            heartbeat for at, heartbeat in self._heartbeats.values() if now - at < SILENT_SECONDS
+        ]
 
     def _start_failed(self, cause: str) -> None:
         self._failed_starts += 1
         self._logs.append((logging.WARNING, f"A worker could not start: {cause}."))
-        if self._failed_starts >= FAILED_STARTS and not self._live_pulses():
+        if self._failed_starts >= FAILED_STARTS and not self._live_heartbeats():
             self._stop = self._stop or ShardtokError(f"no worker can start: {cause}.")
 
-    def _bury(self, index: int, history: _History, worker: str, node: str) -> None:
+    def _record_death(self, index: int, history: _History, worker: str, node: str) -> None:
         history.open = None
-        if worker in self._pulses:
-            self._pulses[worker] = -SILENT_SECONDS, self._pulses[worker][1]
+        if worker in self._heartbeats:
+            self._heartbeats[worker] = -SILENT_SECONDS, self._heartbeats[worker][1]
         live = self._live_nodes()
         if node not in live:
             self._note_retry(index, "its node was lost")
             return
-        died = Fault("crashed_worker", "the worker's process ended, by a crash or a kill")
-        if history.careful:
+        died = Failure("crashed_worker", "the worker's process ended, by a crash or a kill")
+        if history.isolated:
             history.deaths.append(node)
-        history.careful = True
+        history.isolated = True
         # A spot node's processes may end before the node is known to be gone.
         history.deaths = [each for each in history.deaths if each in live]
-        self._retry_or_fail(index, history, self._last_words.get(worker, died))
+        self._retry_or_fail(index, history, self._causes_of_death.get(worker, died))
 
-    def _retry_or_fail(self, index: int, history: _History, fault: Fault) -> None:
+    def _retry_or_fail(self, index: int, history: _History, failure: Failure) -> None:
         if history.errors + len(history.deaths) > self._retries:
-            self._settle(index, fault)
+            self._settle(index, failure)
         else:
-            self._note_retry(index, fault.detail)
+            self._note_retry(index, failure.detail)
 
     def _note_retry(self, index: int, cause: str) -> None:
         self._totals["retries"] += 1
@@ -226,24 +232,24 @@ class Tracker:
             (logging.WARNING, f"Trying {self._shards[index].name} again: {cause.rstrip('.')}.")
         )
 
-    def _settle(self, index: int, outcome: Tally | Fault) -> None:
+    def _settle(self, index: int, outcome: LedgerEntry | Failure) -> None:
         name = self._shards[index].name
         self._settled.add(index)
         del self._histories[index]
         self._outcomes.append((name, outcome))
-        if isinstance(outcome, Tally):
+        if isinstance(outcome, LedgerEntry):
             self._any_done = True
-            self._alike.clear()
+            self._failures_in_a_row.clear()
         elif name not in self._failed_before:
-            self._alike[outcome.reason] += 1
-            self._stop_if_all_fail(outcome, self._alike[outcome.reason])
+            self._failures_in_a_row[outcome.reason] += 1
+            self._stop_if_all_fail(outcome, self._failures_in_a_row[outcome.reason])
 
-    def _stop_if_all_fail(self, fault: Fault, count: int) -> None:
+    def _stop_if_all_fail(self, failure: Failure, count: int) -> None:
         # Bad shards fail sooner than good ones finish, so a large pool needs more evidence.
-        patient = self._any_done and fault.reason != "storage_error"
-        enough = max(ALIKE_LATER if patient else ALIKE_AT_START, 2 * len(self._histories))
+        patient = self._any_done and failure.reason != "storage_error"
+        enough = max(FAILURES_LATER if patient else FAILURES_AT_START, 2 * len(self._histories))
         if count >= enough and len(self._settled) < len(self._shards):
             self._stop = self._stop or ShardtokError(
-                f"{count} shards in a row failed with {fault.reason}: {fault.detail.rstrip('.')}. "
-                "A rerun tries the others first."
+                f"{count} shards in a row failed with {failure.reason}: "
+                f"{failure.detail.rstrip('.')}. A rerun tries the others first."
             )

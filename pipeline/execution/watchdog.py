@@ -6,12 +6,34 @@ import faulthandler
 import sys
 import threading
 import time
+from typing import TYPE_CHECKING
 
-from pipeline.execution.runner import Runner
-from pipeline.execution.tracker import Fault
+from pipeline.errors import ShardtokError
+from pipeline.execution.tracker import Failure
+
+if TYPE_CHECKING:
+    from pipeline.execution.runner import Runner
 
 TICK_SECONDS = 0.25
 FROZEN_GRACE_SECONDS = 10.0
+
+
+class AbandonedError(ShardtokError):
+    """The run is stopping, or the shard has gone to another worker."""
+
+
+class Liveness:
+    """When an attempt last made progress, and whether it is still wanted."""
+
+    def __init__(self) -> None:
+        self.began_at = self.moved_at = time.monotonic()
+        self.abandoned = False
+
+    def beat(self, excused_seconds: float = 0.0) -> None:
+        """Records progress, or a coming wait that is no stall. Raises once it is abandoned."""
+        if self.abandoned:
+            raise AbandonedError
+        self.moved_at = max(self.moved_at, time.monotonic() + excused_seconds)
 
 
 def watch(runner: Runner, stall_timeout: float) -> None:
@@ -24,10 +46,10 @@ def _watch(runner: Runner, timeout: float) -> None:
         faulthandler.dump_traceback_later(timeout + FROZEN_GRACE_SECONDS, exit=True, file=2)
         time.sleep(TICK_SECONDS)
         for attempt in runner.attempts:
-            if time.monotonic() - attempt.moved_at > timeout:
+            if time.monotonic() - attempt.liveness.moved_at > timeout:
                 faulthandler.dump_traceback(sys.__stderr__ or 2)
                 detail = (
                     f"{attempt.shard.name} made no progress for {timeout:g} s, near byte "
-                    f"{attempt.bytes_read:,}; see --stall-timeout"
+                    f"{attempt.stats.bytes_read:,}; see --stall-timeout"
                 )
-                runner.die(Fault("stalled", detail))
+                runner.die(Failure("stalled", detail))

@@ -1,1 +1,1 @@
-"""Every option once. The flags and the job file both come from here."""
+"""Every command's options, once. Flags, job files and recipes all follow from them."""

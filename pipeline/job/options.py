@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
 from pipeline.errors import UsageError
 from pipeline.images.views import View, parse_views
 from pipeline.job.execution import Execution
-from pipeline.job.validation import Text, Texts, Words, flag_name, option
+from pipeline.job.validation import InRecipe, Text, Texts, Words, flag_name, option
 from pipeline.model.source import DEFAULT_MODEL
+
+DEFAULT_VIEW = "native:800"
+VIEW_HELP = "How images are sized: native, bucket, crop or square with :SIDE, or exact."
+
+Precision = Literal["auto", "fp32", "fp16", "bf16"]
+
+
+def _field_names(names: tuple[str, ...]) -> list[str]:
+    return sorted({name.lower() for name in names})
 
 
 class Job(Execution):
     """What to tokenize, how, and where to. Each argument is an option of `shardtok run`."""
+
+    takes_job_file: ClassVar[bool] = True
 
     input: Texts = option(
         ...,
@@ -26,30 +37,58 @@ class Job(Execution):
     input_root: Text | None = option(
         None, "The folder below which shards are named. Default: from the first run.", "URL"
     )
-    model: Text = option(DEFAULT_MODEL, "A folder, a URL, or a hub id[@revision].", "MODEL")
+    model: Text = option(
+        DEFAULT_MODEL,
+        "A folder, a URL, or a hub id[@revision].",
+        "MODEL",
+        recipe=InRecipe(("weights", "model_config")),
+    )
     view: Texts = option(
-        ("native:800",),
-        "How images are sized: native, bucket, crop or square with :SIDE, or exact. "
-        "Repeat NAME=RULE:SIDE for several views.",
+        (DEFAULT_VIEW,),
+        f"{VIEW_HELP} Repeat NAME=RULE:SIDE for several views.",
         "VIEW",
+        recipe=InRecipe(("views",), lambda job: sorted(map(str, job.views))),
         min_length=1,
     )
-    images: Words = option((), "Tokenize only these image fields, such as left.jpg.", "FIELDS")
-    drop: Words = option((), "Leave these fields out of the output.", "FIELDS")
-    keep_images: bool = option(False, "Copy the images to the output too.")
+    images: Words = option(
+        (),
+        "Tokenize only these image fields, such as left.jpg.",
+        "FIELDS",
+        recipe=InRecipe(value=lambda job: _field_names(job.images)),
+    )
+    drop: Words = option(
+        (),
+        "Leave these fields out of the output.",
+        "FIELDS",
+        recipe=InRecipe(value=lambda job: _field_names(job.drop)),
+    )
+    keep_images: bool = option(False, "Copy the images to the output too.", recipe=True)
     min_side: int | None = option(
-        None, "Filter out samples with an image whose shorter side is below this.", "PIXELS", ge=1
+        None,
+        "Filter out samples with an image whose shorter side is below this.",
+        "PIXELS",
+        recipe=True,
+        ge=1,
     )
     max_aspect: float | None = option(
-        None, "Filter out samples with an image more oblong than this.", "RATIO", ge=1
+        None, "Filter out samples with an image more oblong than this.", "RATIO", recipe=True, ge=1
     )
-    clip: Text | None = option(None, "Score image against caption with this CLIP model.", "MODEL")
+    clip: Text | None = option(
+        None, "Score image against caption with this CLIP model.", "MODEL", recipe=True
+    )
     min_clip_score: float | None = option(
-        None, "Filter out samples that score below this cosine.", "X", ge=-1, le=1
+        None, "Filter out samples that score below this cosine.", "X", recipe=True, ge=-1, le=1
     )
-    clip_labels: Words = option((), "Add zero-shot labels out of these: 'a cat,a dog'.", "LABELS")
-    clip_template: str = option("a photo of {}", "The prompt for each label.", "TEXT")
-    clip_embeddings: bool = option(False, "Add float16 image and text embeddings.")
+    clip_labels: Words = option(
+        (), "Add zero-shot labels out of these: 'a cat,a dog'.", "LABELS", recipe=True
+    )
+    clip_template: str = option(
+        "a photo of {}",
+        "The prompt for each label.",
+        "TEXT",
+        recipe=InRecipe(value=lambda job: job.clip_template if job.clip_labels else None),
+    )
+    clip_embeddings: bool = option(False, "Add float16 image and text embeddings.", recipe=True)
     max_skipped: float = option(
         0.5, "The share of unreadable samples above which a shard fails.", "SHARE", ge=0, le=1
     )
@@ -59,7 +98,7 @@ class Job(Execution):
     max_member_mb: float = option(256, "Skip samples with a larger member.", "MB", gt=0)
     max_megapixels: float = option(180, "Skip samples with a larger image.", "X", gt=0)
     aspect_limit: float = option(200, "Skip samples with a more oblong image.", "RATIO", ge=1)
-    precision: Literal["auto", "fp32", "fp16", "bf16"] = option(
+    precision: Precision = option(
         "auto", "The type of matrix inputs. auto is fp16 on a GPU and fp32 on a CPU."
     )
     token_budget: int | None = option(

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -21,10 +23,34 @@ class Flag:
     in_file_only: bool = False
 
 
-def option(default: Any, help: str, metavar: str | None = None, **limits: Any) -> Any:
+@dataclass(frozen=True)
+class InRecipe:
+    """Marks an option that decides what an output holds, and so cannot change halfway."""
+
+    keys: tuple[str, ...] = ()
+    """Its keys in the recipe, unless that is just its own name."""
+    value: Callable[[Any], Any] | None = None
+    """Makes the stored value from the group of options, unless it is stored as given."""
+
+
+def option(
+    default: Any,
+    help: str,
+    metavar: str | None = None,
+    *,
+    recipe: InRecipe | bool = False,
+    **limits: Any,
+) -> Any:
     field = Field(default, description=help, **limits)
     field.metadata.append(Flag(metavar))
+    if recipe:
+        field.metadata.append(InRecipe() if recipe is True else recipe)
     return field
+
+
+def same_as(options: type[Options], key: str) -> Any:
+    """Another command's option, with its default, help and bounds."""
+    return copy.deepcopy(options.model_fields[key])
 
 
 def _text(value: Any) -> Any:
@@ -55,6 +81,7 @@ class Options(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True
     )
+    takes_job_file: ClassVar[bool] = False
 
     def __init__(self, /, **values: Any) -> None:
         known = type(self).model_fields
@@ -64,20 +91,22 @@ class Options(BaseModel):
         try:
             super().__init__(**{key: value for key, value in values.items() if value is not None})
         except ValidationError as error:
-            raise UsageError(redact(" ".join(map(_explain, error.errors())))) from None
+            problems = (_explain(problem, self.takes_job_file) for problem in error.errors())
+            raise UsageError(redact(" ".join(problems))) from None
 
 
 def flag_name(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
-def _explain(problem: Any) -> str:
+def _explain(problem: Any, takes_job_file: bool) -> str:
     cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, UsageError):
         return str(cause)
     key = str(problem["loc"][0])
     if problem["type"] == "missing":
-        return f"{flag_name(key)} is required, as a flag or as `{key}` in the job file."
+        where = f", as a flag or as `{key}` in the job file" if takes_job_file else ""
+        return f"{flag_name(key)} is required{where}."
     rule = problem["msg"].removeprefix("Input ")
     if key == "storage_options":
         return "storage_options takes `input` and `output`, each a mapping of fsspec's options."

@@ -1,1 +1,1 @@
-"""Format 1: the layout of an output, its recipe, receipts, lease and indexes."""
+"""The stored format, with one reader, one writer and one codec for its fields."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from pipeline.errors import NotFoundError, UsageError
-from pipeline.output.layout import CARD, INDEX, KINDS, SIZES, Dataset, Output
+from pipeline.output.kinds import KINDS
+from pipeline.output.layout import CARD, INDEX, SIZES, Output
 from pipeline.output.ledger import Ledger
+from pipeline.output.manifest import Manifest
 from pipeline.output.records import from_mapping, to_json
 
 _CARD = """\
@@ -38,7 +39,6 @@ Fingerprint `{fingerprint}`.
 
 {recipe}
 """
-_TITLES = {"tokens": "Image tokens", "packed": "Packed token sequences"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ class IndexedShard:
 
 def read_index(output: Output) -> list[IndexedShard]:
     try:
-        rows = json.loads(output.storage.read(output.path(INDEX)))["shardlist"]
+        rows = json.loads(output.read(INDEX))["shardlist"]
         return [from_mapping(IndexedShard, row) for row in rows]
     except (NotFoundError, ValueError, TypeError, KeyError, AttributeError):
         raise UsageError(
@@ -66,43 +66,40 @@ def index_rows(ledger: Ledger) -> list[IndexedShard]:
     return [
         IndexedShard(
             shard,
-            tally.counts.get("sequences", tally.counts["written"]),
-            tally.output_size,
-            tally.output_sha256,
+            entry.counts.get("sequences", entry.counts["written"]),
+            entry.output_size,
+            entry.output_sha256,
         )
-        for shard, tally in sorted(ledger.done.items())
-        if tally.output_size
+        for shard, entry in sorted(ledger.done.items())
+        if entry.output_size
     ]
 
 
-def write_indexes(
-    output: Output, dataset: Dataset, ledger: Ledger, guard: Callable[[], None]
-) -> None:
-    if not KINDS[dataset.kind].is_tar:
-        return
+def index_files(manifest: Manifest, ledger: Ledger) -> dict[str, bytes]:
+    """By path. An export has none, as they would describe tars."""
+    if not KINDS[manifest.kind].is_tar:
+        return {}
     rows = index_rows(ledger)
-    index = {"__kind__": "wids-shard-index-v1", "wids_version": 1, "shardlist": rows}
-    output.put_if_changed(INDEX, to_json(index), guard)
-    output.put_if_changed(SIZES, to_json({row.url: row.nsamples for row in rows}), guard)
-    output.put_if_changed(CARD, _card(dataset, ledger, len(rows)).encode(), guard)
+    return {
+        INDEX: to_json({"__kind__": "wids-shard-index-v1", "wids_version": 1, "shardlist": rows}),
+        SIZES: to_json({row.url: row.nsamples for row in rows}),
+        CARD: _card(manifest, ledger.counts(), len(rows)).encode(),
+    }
 
 
-def _card(dataset: Dataset, ledger: Ledger, shards: int) -> str:
-    counts: Counter[str] = Counter()
-    for tally in ledger.done.values():
-        counts.update(tally.counts)
+def _card(manifest: Manifest, counts: Counter[str], shards: int) -> str:
     totals = {
         "shards": shards,
         **{f"samples {name}": counts[name] for name in ("written", "skipped", "filtered")},
         **{name: counts[name] for name in ("sequences", "tokens") if name in counts},
     }
-    described = {"codebook_size": dataset.codebook_size, **dataset.recipe}
+    described = {"codebook_size": manifest.codebook_size, **manifest.recipe}
     # An indented block, unlike a fenced one, cannot be closed by a label in the recipe.
     recipe = "\n".join("    " + line for line in json.dumps(described, indent=2).splitlines())
     return _CARD.format(
-        title=_TITLES[dataset.kind],
-        format=dataset.format,
+        title=KINDS[manifest.kind].title,
+        format=manifest.format,
         totals="\n".join(f"| {name} | {value:,} |" for name, value in totals.items()),
-        fingerprint=dataset.fingerprint,
+        fingerprint=manifest.fingerprint,
         recipe=recipe,
     )

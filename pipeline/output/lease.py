@@ -103,7 +103,7 @@ class Lease:
 
     def _beat(self) -> None:
         # A request is not repeated here: the next beat is the retry, and it must be on time.
-        output = replace(self._output, storage=replace(self._output.storage, patience=0))
+        output = self._output.with_patience(0)
         while not self.lost:
             ended = self._ended.wait(BEAT_SECONDS)
             self._holder = replace(
@@ -114,7 +114,7 @@ class Lease:
                 progress=self.progress,
             )
             if ended:
-                output = replace(output, storage=replace(output.storage, patience=RELEASE_SECONDS))
+                output = output.with_patience(RELEASE_SECONDS)
             try:
                 check = Claim(output, self.number).check
                 check()

@@ -10,8 +10,10 @@ import io
 import json
 import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
+from typing import Any
 
 from pipeline.errors import NotFoundError
 from pipeline.output.layout import META, Output
@@ -23,7 +25,7 @@ MOST_FIELD_SETS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Tally:
+class LedgerEntry:
     """What planning and totals need of a receipt."""
 
     key: str
@@ -38,24 +40,28 @@ class Tally:
     profile: str
     """JSON of the `settings` and the commonest `fields`. Most shards share one such string."""
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return json.loads(self.profile)["settings"]
+
     @classmethod
-    def of(cls, receipt: Receipt, fingerprint: str) -> Tally:
+    def of(cls, receipt: Receipt, fingerprint: str) -> LedgerEntry:
         sets = receipt.histograms.get("fields", {})
         commonest = sorted(sorted(sets, key=sets.__getitem__)[-MOST_FIELD_SETS:])
-        return _tally(
+        return _entry(
             as_mapping(receipt),
             key=receipt_key(fingerprint, receipt.input_version, receipt.output_version),
             profile=json.dumps({"settings": receipt.settings, "fields": commonest}),
         )
 
 
-def _tally(values: dict, **more: str) -> Tally:
+def _entry(values: dict, **more: str) -> LedgerEntry:
     """Shares the strings that repeat, which halves the memory of a large ledger."""
     values |= more
     for name in ("counts", "seconds"):
         values[name] = {sys.intern(key): value for key, value in values[name].items()}
     values["profile"] = sys.intern(values["profile"])
-    return from_mapping(Tally, values)
+    return from_mapping(LedgerEntry, values)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,38 +74,43 @@ class Pending:
     detail: str = ""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Ledger:
-    done: dict[str, Tally] = field(default_factory=dict)
-    pending: dict[str, Pending] = field(default_factory=dict)
+    done: Mapping[str, LedgerEntry] = field(default_factory=dict)
+    pending: Mapping[str, Pending] = field(default_factory=dict)
     """A shard whose input has changed is in both, until its old output is removed."""
-    input_gone: set[str] = field(default_factory=set)
+    input_gone: Set[str] = frozenset()
 
     @classmethod
     def load(cls, output: Output) -> Ledger:
-        ledger = cls()
+        """Empty if it is absent or damaged."""
+        done, pending, input_gone = {}, {}, set()
         try:
-            for line in gzip.GzipFile(fileobj=io.BytesIO(output.storage.read(output.path(LEDGER)))):
+            for line in gzip.GzipFile(fileobj=io.BytesIO(output.read(LEDGER))):
                 row = json.loads(line)
                 if "done" in row:
-                    ledger.done[row["shard"]] = _tally(row["done"])
+                    done[row["shard"]] = _entry(row["done"])
                 elif "pending" in row:
-                    ledger.pending[row["shard"]] = from_mapping(Pending, row["pending"])
+                    pending[row["shard"]] = from_mapping(Pending, row["pending"])
                 elif "input_gone" in row:
-                    ledger.input_gone.add(row["shard"])
+                    input_gone.add(row["shard"])
         except (NotFoundError, OSError, EOFError, zlib.error, ValueError, TypeError, KeyError):
             return cls()
-        return ledger
+        return cls(done, pending, input_gone)
 
-    def save(self, output: Output, guard: Callable[[], None]) -> None:
+    def encode(self) -> bytes:
         gone = dict.fromkeys(self.input_gone & self.done.keys(), True)
+        parts: dict[str, Mapping] = {"done": self.done, "pending": self.pending, "input_gone": gone}
         buffer = io.BytesIO()
         with gzip.GzipFile(fileobj=buffer, mode="wb", compresslevel=1, mtime=0) as file:
-            for part, rows in (
-                ("done", self.done),
-                ("pending", self.pending),
-                ("input_gone", gone),
-            ):
+            for part, rows in parts.items():
                 for shard in sorted(rows):
                     file.write(to_json({"shard": shard, part: rows[shard]}))
-        output.put_if_changed(LEDGER, buffer.getvalue(), guard)
+        return buffer.getvalue()
+
+    def counts(self) -> Counter[str]:
+        """Summed over the finished shards."""
+        counts: Counter[str] = Counter()
+        for entry in self.done.values():
+            counts.update(entry.counts)
+        return counts

@@ -1,21 +1,22 @@
-"""The record that each run leaves of itself."""
+"""What a run records of itself: its progress while it goes, and its outcome."""
 
 from __future__ import annotations
 
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
 from pipeline import __version__
-from pipeline.job.execution import Execution
-from pipeline.output.layout import META, Output
-from pipeline.output.records import to_json
+from pipeline.output.layout import META
 from pipeline.storage import redact
 
 RUNS = META + "runs/"
+RUN_COUNTS = {"images": "Images tokenized, once for each view.", "tokens": "Tokens made."}
+"""The counts, besides those of samples, that a run totals as it goes and exports as metrics."""
+RUN_LIBRARIES = ("shardtok", "python", "ray", "torch", "pillow", "numpy", "s3fs")
 
 
 @dataclass(frozen=True)
@@ -32,17 +33,38 @@ class RunRecord:
     totals: Mapping[str, Any] = field(default_factory=dict)
     seconds: Mapping[str, float] = field(default_factory=dict)
 
-    def put(self, output: Output, guard: Callable[[], None]) -> None:
-        output.storage.put(output.path(f"{RUNS}{self.run}.json"), to_json(self, indent=2), guard)
+
+@dataclass(frozen=True)
+class Progress:
+    """Of this run's shards. One that failed counts as done. The lease carries it, for `status`."""
+
+    shards_done: int
+    shards_total: int
+    images: int = 0
+    images_per_second: float = 0.0
+    seconds_left: float | None = None
+    workers: int = 0
+    share: float = 0.0
+    """Of the input's bytes."""
+    waiting_for: str = ""
+    """While no worker runs: what has to happen first, in words."""
 
 
-def without_secrets(options: Execution) -> dict[str, Any]:
-    def clean(value: Any) -> Any:
-        if isinstance(value, list):
-            return [clean(each) for each in value]
-        return redact(value) if isinstance(value, str) else value
+def progress_count(totals: Mapping[str, float]) -> int:
+    """What `Progress.images` counts. Tasks that see no images, such as packing, count samples."""
+    return int(totals.get("images") or totals.get("written", 0))
 
-    return {key: clean(value) for key, value in options.model_dump(mode="json").items()}
+
+def run_path(run: str) -> str:
+    return f"{RUNS}{run}.json"
+
+
+def without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_secrets(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [without_secrets(each) for each in value]
+    return redact(value) if isinstance(value, str) else value
 
 
 def library_versions(*names: str) -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""Finding, reading and writing shards."""
+"""Finding shards, reading them in each input format, and writing them."""

@@ -1,21 +1,21 @@
-"""Finds the files that `--input` names, with a listing for each folder and not a look at each."""
+"""Finds the files that `--input` names. It lists folders, and makes no request for each file."""
 
 from __future__ import annotations
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from braceexpand import braceexpand
 
 from pipeline.errors import RefusedError, StorageError, UsageError
+from pipeline.shards.formats import FORMATS, format_of, without_suffix
 from pipeline.storage import Entry, Storage, is_web, join, normalize, parent, redact
+from pipeline.text import NotTextError, decode_text
+from pipeline.threads import in_parallel
 
-SHARD_SUFFIX = re.compile(r"\.(tgz|tar(\.(gz|bz2|xz|zst))?)$", re.IGNORECASE)
 OUTPUT_MARK = "_meta/dataset.json"
 _STATS = "_stats.json"
 
@@ -99,7 +99,7 @@ def _find(url: str, storage: Storage) -> Inputs:
         if file:
             return _look_up([url], storage)
         if (listing := storage.list(url)) or not is_pattern:
-            return _select(listing, _shards_among(listing), plain)
+            return _select(listing, _in_one_format(_shards_among(listing)), plain)
     urls = [normalize(each) for each in _expand(url)]
     if urls == [url]:
         return _glob(url, storage)
@@ -109,7 +109,7 @@ def _find(url: str, storage: Storage) -> Inputs:
 
 def _find_each(urls: Sequence[str], storage: Storage) -> Inputs:
     """What a range names: mostly shards, which are looked up a folder at a time."""
-    shards = {u for u in urls if _first_wildcard(u) is None and SHARD_SUFFIX.search(redact(u))}
+    shards = {u for u in urls if _first_wildcard(u) is None and format_of(redact(u))}
     found = [_look_up(sorted(shards), storage)] if shards else []
     for url in sorted(set(urls) - shards):
         inputs = _find(url, storage)
@@ -126,11 +126,10 @@ def _expand(url: str) -> list[str]:
 
 
 def _read_list(url: str, storage: Storage) -> list[str]:
-    data = storage.read(url)
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise UsageError(f"{redact(url)} is not a list of URLs in UTF-8 or UTF-16.") from None
+        text = decode_text(storage.read(url))
+    except NotTextError as error:
+        raise UsageError(f"the list of URLs {redact(url)} {error}. Save it as UTF-8.") from None
     folder = parent(url.partition("?")[0] if is_web(url) else url)
     urls = []
     for line in map(str.strip, text.splitlines()):
@@ -145,9 +144,9 @@ def _glob(pattern: str, storage: Storage) -> Inputs:
     folder = _fixed_folder(pattern)
     parts = pattern[len(join(folder)) :].split("/")
     # `*.tar` needs only this folder, but `week*` may match folders.
-    listing = storage.list(folder, deep=len(parts) > 1 or not SHARD_SUFFIX.search(pattern))
+    listing = storage.list(folder, deep=len(parts) > 1 or not format_of(pattern))
     chosen = [path for path in _shards_among(listing) if _matches(path.split("/"), parts)]
-    return _select(listing, chosen, redact(folder))
+    return _select(listing, _in_one_format(chosen), redact(folder))
 
 
 def _matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
@@ -165,15 +164,23 @@ def _shards_among(listing: Mapping[str, Entry]) -> list[str]:
     return [
         path
         for path in listing
-        if SHARD_SUFFIX.search(path)
+        if format_of(path)
         and not path.rpartition("/")[2].startswith("._")
         and not path.startswith(outputs)
     ]
 
 
+def _in_one_format(paths: Sequence[str]) -> list[str]:
+    """Files of another format beside the shards describe them, as img2dataset's tables do."""
+    for each in FORMATS.values():
+        if found := [path for path in paths if each.suffix.search(path)]:
+            return found
+    return []
+
+
 def _select(listing: Mapping[str, Entry], chosen: Sequence[str], root: str) -> Inputs:
     """img2dataset writes `N_stats.json` once `N.tar` is complete."""
-    stems = {SHARD_SUFFIX.sub("", path) for path in listing if SHARD_SUFFIX.search(path)}
+    stems = {without_suffix(path) for path in listing if format_of(path)}
     complete = {path.removesuffix(_STATS) for path in listing if path.endswith(_STATS)}
     marked = {
         os.path.dirname(stem)
@@ -182,7 +189,7 @@ def _select(listing: Mapping[str, Entry], chosen: Sequence[str], root: str) -> I
     }
     files, unfinished = [], []
     for path in chosen:
-        if os.path.dirname(path) in marked and SHARD_SUFFIX.sub("", path) not in complete:
+        if os.path.dirname(path) in marked and without_suffix(path) not in complete:
             unfinished.append(listing[path].url)
         else:
             files.append(listing[path])
@@ -204,8 +211,7 @@ def _look_in(folder: str, urls: Sequence[str], storage: Storage) -> Inputs:
         # Public buckets often allow reading and not listing.
         listing = None
     if listing is None:
-        with ThreadPoolExecutor(16) as pool:
-            entries = pool.map(storage.stat, paths.values())
+        entries = in_parallel(storage.stat, paths.values())
         listing = {path: entry for path, entry in zip(paths, entries, strict=True) if entry}
     found = _select(listing, [path for path in paths if path in listing], redact(folder))
     missing = [url for path, url in paths.items() if path not in listing]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from pipeline.errors import UsageError
-from pipeline.shards.discover import SHARD_SUFFIX
+from pipeline.shards.formats import without_suffix
 from pipeline.storage import Entry, below, is_local, redact
 
 
@@ -34,7 +34,7 @@ def source_of(url: str, root: str) -> str | None:
 
 
 def name_of(source: str) -> str:
-    return SHARD_SUFFIX.sub("", source) + ".tar"
+    return without_suffix(source) + ".tar"
 
 
 def is_excluded(source: str, patterns: Sequence[str]) -> bool:

@@ -22,8 +22,8 @@ MAX_NAME = 1 << 16
 # Writers pad to a record of 10 KiB. Far more is a file that was allocated and never filled.
 MAX_PADDING = 4 << 20
 
-Kind = Literal["file", "hard link", "symbolic link", "sparse file", "other"]
-KINDS: dict[bytes, Kind] = {
+MemberKind = Literal["file", "hard link", "symbolic link", "sparse file", "other"]
+MEMBER_KINDS: dict[bytes, MemberKind] = {
     b"0": "file",
     b"\0": "file",
     b"7": "file",
@@ -44,7 +44,7 @@ class UnfilledError(EOFError):
 @dataclass(frozen=True)
 class Member:
     name: str
-    kind: Kind
+    kind: MemberKind
     size: int
 
 
@@ -122,7 +122,7 @@ class TarReader:
         size = int(extended[b"size"]) if b"size" in extended else _number(header[124:136])
         if size < 0 or len(name) > MAX_NAME:
             raise ValueError("a member has an impossible size or name")
-        kind = KINDS.get(flag, "other")
+        kind = MEMBER_KINDS.get(flag, "other")
         if b"GNU.sparse.name" in extended or b"GNU.sparse.size" in extended:
             kind = "sparse file"
         has_more_holes = flag == b"S" and header[482]

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import io
 import tarfile
 from collections.abc import Iterable, Mapping
 from typing import IO, Self
-
-import numpy as np
 
 
 class ShardWriter:
@@ -16,6 +13,7 @@ class ShardWriter:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._size = 0
+        self.samples = 0
 
     def __enter__(self) -> Self:
         return self
@@ -32,6 +30,7 @@ class ShardWriter:
             for part in (header, data, bytes(-len(data) % tarfile.BLOCKSIZE)):
                 self._file.write(part)
                 self._size += len(part)
+        self.samples += 1
 
 
 def shard_bytes(member_sizes: Iterable[int]) -> int:
@@ -43,10 +42,3 @@ def shard_bytes(member_sizes: Iterable[int]) -> int:
 def _with_end_marker(size: int) -> int:
     size += 2 * tarfile.BLOCKSIZE
     return size + -size % tarfile.RECORDSIZE
-
-
-def npy_bytes(array: np.ndarray) -> bytes:
-    """The array as a .npy file, in row order whatever its layout in memory."""
-    file = io.BytesIO()
-    np.save(file, np.asarray(array, order="C"), allow_pickle=False)
-    return file.getvalue()

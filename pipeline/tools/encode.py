@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,10 @@ import numpy as np
 from pipeline.errors import SampleError, StorageError, UsageError
 from pipeline.images.decode import ImageLimits, decode_image
 from pipeline.images.views import parse_views
-from pipeline.model.source import locate_model
+from pipeline.job.tools import EncodeOptions
+from pipeline.model.families import locate_encoder
+from pipeline.model.spec import LoadOptions
+from pipeline.resources import Resources
 from pipeline.storage import Storage, redact
 
 
@@ -28,34 +32,31 @@ class Unreadable:
 
 
 def encode_files(
-    images: Sequence[str],
-    model: str,
-    view: str,
-    precision: str,
-    limits: ImageLimits,
-    max_bytes: int,
+    images: Sequence[str], options: EncodeOptions
 ) -> Iterator[EncodedFile | Unreadable]:
     """In order, and one image to a batch, so that its ids do not depend on the other arguments."""
-    (sizing,) = parse_views([view])
+    (view,) = parse_views([options.view])
+    most_pixels = round(options.max_megapixels * 1e6)
+    limits = ImageLimits(most_pixels, options.aspect_limit, options.allow_truncated)
     storage = Storage()
     sizes = [_size_of(image, storage) for image in images]
-    source = locate_model(model)
-    engine = None
-    for image, size in zip(images, sizes, strict=True):
-        try:
-            if size > max_bytes:
-                raise SampleError("too_large", f"the file has {size:,} bytes; see --max-member-mb")
-            decoded = decode_image(storage.read(image), limits)
-            pixels, geometry = sizing.apply(decoded, source.config.patch_size)
-        except (SampleError, StorageError) as error:
-            yield Unreadable(redact(image), str(error))
-            continue
-        if engine is None:  # Late, so that a mistake costs neither an import nor a download.
-            from pipeline.model.engine import Engine
-
-            engine = Engine(source, precision=precision, compile=False)
-        (ids,) = engine.encode_pixels([pixels]).ids
-        yield EncodedFile(redact(image), geometry.processed_size, ids)
+    spec, encoder = locate_encoder(options.model), None
+    with ExitStack() as stack:
+        for image, size in zip(images, sizes, strict=True):
+            try:
+                if size > options.max_member_mb * 1e6:
+                    detail = f"the file has {size:,} bytes; see --max-member-mb"
+                    raise SampleError("too_large", detail)
+                decoded = decode_image(storage.read(image), limits)
+                pixels, geometry = view.apply(decoded, spec.patch_size)
+            except (SampleError, StorageError) as error:
+                yield Unreadable(redact(image), str(error))
+                continue
+            if encoder is None:  # Late, so that a mistake costs neither an import nor a download.
+                settings = LoadOptions(options.precision, compile=False)
+                encoder = stack.enter_context(spec.load(Resources(), settings))
+            (ids,) = encoder.encode_pixels([pixels]).ids
+            yield EncodedFile(redact(image), geometry.processed_size, ids)
 
 
 def _size_of(image: str, storage: Storage) -> int:

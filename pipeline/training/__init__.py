@@ -1,1 +1,1 @@
-"""Hands tokens to training: datasets, packed sequences and exports."""
+"""The datasets that hand outputs and input shards to a trainer."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pipeline.errors import UsageError
-from pipeline.training.extras import import_extra
+from pipeline.extras import import_extra
 
 START, END = 49406, 49407
 MARKS_AS_TEXT = {START: "< start_of_text>", END: "< end_of_text>"}
@@ -17,7 +17,7 @@ MARKS_AS_TEXT = {START: "< start_of_text>", END: "< end_of_text>"}
 
 @cache
 def _bpe() -> Any:
-    return import_extra("open_clip.tokenizer").SimpleTokenizer()
+    return import_extra("open_clip.tokenizer", "train").SimpleTokenizer()
 
 
 class CaptionTokenizer:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pipeline.images.decode import is_image_field
-from pipeline.shards.read import Sample
-from pipeline.training.fields import look_up
+from pipeline.shards.fields import find_captions
+from pipeline.shards.sample import Sample
 
 SKIP_REASONS = ("unreadable", "no_image", "no_caption")
 
@@ -31,7 +31,8 @@ class Pairing:
     def pairs(self, shard: str, sample: Sample) -> list[RawPair]:
         if sample.problem:
             return [RawPair(shard, sample.key, skip="unreadable")]
-        image, captions = self._find_image(sample.fields), self._find_captions(sample.fields)
+        image = self._find_image(sample.fields)
+        captions = find_captions(sample.fields, self.captions, self.split_lines)
         if image is None or not captions:
             return [RawPair(shard, sample.key, skip="no_image" if image is None else "no_caption")]
         return [
@@ -44,13 +45,3 @@ class Pairing:
             if is_image_field(name) and self.image in (None, name, name.rpartition(".")[0]):
                 return data
         return None
-
-    def _find_captions(self, fields: Mapping[str, bytes]) -> list[str]:
-        for path in self.captions:
-            value = look_up(fields, path)
-            if isinstance(value, str):
-                value = value.split("\n") if self.split_lines and path in fields else [value]
-            texts = value if isinstance(value, list) else []
-            if captions := [text for text in texts if isinstance(text, str) and text.strip()]:
-                return captions
-        return []

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
+import random
+import string
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import islice, repeat
+from itertools import count, islice, repeat
 from typing import Any
 
 import torch
@@ -24,13 +26,13 @@ from pipeline.training.ranks import agree
 from pipeline.training.rounds import InputShard, Rounds, list_inputs
 from pipeline.training.schedule import Share
 from pipeline.training.shuffling import derive_seed
-from pipeline.training.synthetic import synthetic_pairs
 from pipeline.training.transforms import ImageTransform
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 Path = str | os.PathLike[str]
 
 MAX_WORKERS = 1024
+NOISE_OFFSETS = 2**20
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +122,7 @@ class PairDataset(EpochDataset):
 
     def _make_up(self, turn: Turn) -> Iterator[Pair]:
         like = _seeded(self._transform, Image.new("RGB", (224, 224)), seed=0)
-        for image, caption in synthetic_pairs(like, turn.own_seed, turn.cursor.done):
+        for image, caption in _synthetic_pairs(like, turn.own_seed, turn.cursor.done):
             yield image, self._tokenizer([caption])[0]
 
     def _prepare(self, turn: Turn) -> Iterator[Pair]:
@@ -156,6 +158,20 @@ class PairDataset(EpochDataset):
             return self._tokenizer([pair.caption])[0]
         except UsageError as error:
             raise UsageError(f"{pair.shard}, sample {pair.key}: {error}") from None
+
+
+def _synthetic_pairs(
+    like: torch.Tensor, seed: int, start: int
+) -> Iterator[tuple[torch.Tensor, str]]:
+    """Random images like `like`, with captions, to tell a slow loader from a slow model."""
+    # Drawing each image afresh would be too slow to feed a GPU, so they are cut from one noise.
+    generator = torch.Generator().manual_seed(seed)
+    noise = torch.randn(like.numel() + NOISE_OFFSETS, generator=generator).to(like.dtype)
+    for position in count(start):
+        draws = random.Random(derive_seed(seed, position))
+        offset = draws.randrange(NOISE_OFFSETS)
+        image = noise[offset : offset + like.numel()].view(like.shape).clone()
+        yield image, " ".join(draws.choices(string.ascii_lowercase, k=4))
 
 
 def _seeded(

@@ -1,7 +1,7 @@
 """Divides input shards, which carry no counts, among readers.
 
-Each loader worker of each rank has a seat, and the seats together hold every sample once. Reading
-one seat is a round. A worker that needs more pairs than that moves on to the next seat.
+There is a partition for each loader worker of each rank, and together they hold every sample once.
+Reading one partition is a round. A worker that needs more pairs moves on to the next partition.
 """
 
 from __future__ import annotations
@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 from pipeline.errors import ShardError, UsageError
 from pipeline.shards.discover import find_inputs
+from pipeline.shards.formats import read_samples
 from pipeline.shards.naming import is_excluded, source_of
-from pipeline.shards.read import read_samples
+from pipeline.shards.sample import InputFile, ReadOptions
 from pipeline.storage import Storage, redact
 from pipeline.training.epochs import Order, Turn
 from pipeline.training.pairing import Pairing, RawPair
@@ -50,12 +51,12 @@ class Mark(NamedTuple):
     """Where a pair lies in its round."""
 
     before: int = 0  # pairs before it in the round
-    place: int = 0  # of its shard in the seat
+    place: int = 0  # of its shard in the partition
     pair: int = 0  # pairs before it in that shard
 
 
 @dataclass(frozen=True)
-class Seat:
+class Partition:
     """Every `step`-th sample of some shards, from `first` on."""
 
     shards: list[InputShard]
@@ -63,11 +64,11 @@ class Seat:
     step: int = 1
 
 
-def find_seat(shards: list[InputShard], seat: int, seats: int) -> Seat:
-    if len(shards) >= seats:
-        return Seat(shards[seat::seats])
-    first, place = divmod(seat, len(shards))
-    return Seat([shards[place]], first, step=len(range(place, seats, len(shards))))
+def find_partition(shards: list[InputShard], partition: int, partitions: int) -> Partition:
+    if len(shards) >= partitions:
+        return Partition(shards[partition::partitions])
+    first, place = divmod(partition, len(shards))
+    return Partition([shards[place]], first, step=len(range(place, partitions, len(shards))))
 
 
 @dataclass(frozen=True)
@@ -82,35 +83,39 @@ class Rounds:
         shards = [self.shards[index] for index in turn.shards]
         if self.order.shuffle:
             random.Random(turn.epoch_seed).shuffle(shards)
-        seats = turn.workers * self.order.world_size
+        partitions = turn.workers * self.order.world_size
         own = turn.worker * self.order.world_size + self.order.rank
         cursor = turn.cursor
         while True:
-            yield self._round(find_seat(shards, (own + cursor.round) % seats, seats), turn)
+            yield self._round(
+                find_partition(shards, (own + cursor.round) % partitions, partitions), turn
+            )
             cursor.round, cursor.taken, cursor.mark = cursor.round + 1, 0, ()
 
-    def _round(self, seat: Seat, turn: Turn) -> Iterator[RawPair]:
+    def _round(self, partition: Partition, turn: Turn) -> Iterator[RawPair]:
         cursor, window = turn.cursor, self.order.window
         mark = Mark(*cursor.mark)
         # The mark is one window behind if the last pair taken ended its window.
         behind = cursor.taken // window * window - mark.before
-        pairs = islice(self._read_seat(seat, mark), behind, None)
+        pairs = islice(self._read_partition(partition, mark), behind, None)
         seed = derive_seed(turn.own_seed, cursor.round)
         for (first, _), (_, pair) in shuffle_windows(pairs, window, seed, cursor.taken):
             cursor.taken, cursor.mark = cursor.taken + 1, tuple(first)
             yield pair
 
-    def _read_seat(self, seat: Seat, start: Mark) -> Iterator[tuple[Mark, RawPair]]:
+    def _read_partition(self, partition: Partition, start: Mark) -> Iterator[tuple[Mark, RawPair]]:
         before = count(start.before)
-        for place in range(start.place, len(seat.shards)):
-            pairs = enumerate(self._read_shard(seat.shards[place], seat))
+        for place in range(start.place, len(partition.shards)):
+            pairs = enumerate(self._read_shard(partition.shards[place], partition))
             for index, pair in islice(pairs, start.pair if place == start.place else 0, None):
                 yield Mark(next(before), place, index), pair
 
-    def _read_shard(self, shard: InputShard, seat: Seat) -> Iterator[RawPair]:
+    def _read_shard(self, shard: InputShard, partition: Partition) -> Iterator[RawPair]:
         try:
-            with self.storage.open(shard.url) as stream:
-                for sample in islice(read_samples(stream), seat.first, None, seat.step):
+            stream, entry = self.storage.open_current(shard.url)
+            with stream:
+                samples = read_samples(InputFile(shard.name, entry.size, stream), ReadOptions())
+                for sample in islice(samples, partition.first, None, partition.step):
                     yield from self.pairing.pairs(shard.name, sample)
         except ShardError as error:
             cause = error.detail.rpartition(";")[0] or error.detail

@@ -9,18 +9,18 @@ from itertools import islice
 from typing import Any
 
 from pipeline.errors import UsageError
+from pipeline.output.codec import SEQUENCE_ARRAYS, find_view, grid_names, pick_view, read_array
 from pipeline.output.index import IndexedShard
 from pipeline.output.layout import Output
-from pipeline.shards.read import Sample
+from pipeline.output.manifest import read_manifest
+from pipeline.output.reader import changed_shard, indexed_shards, read_indexed
+from pipeline.shards.fields import decode_field
+from pipeline.shards.sample import Sample
 from pipeline.training.batching import Decoded, collate
-from pipeline.training.committed import changed_shard, open_output, read_committed
 from pipeline.training.epochs import EpochDataset, Turn, make_order
-from pipeline.training.fields import decode_field, find_view, grid_names, pick_view, read_npy
 from pipeline.training.ranks import agree
 from pipeline.training.schedule import Span, cut
 from pipeline.training.shuffling import shuffle_windows
-
-PACKED_ARRAYS = ("input_ids", "segments", "parts")
 
 
 class TokenDataset(EpochDataset):
@@ -54,13 +54,16 @@ class TokenDataset(EpochDataset):
             shuffle_buffer=shuffle_buffer,
         )
         self._output = Output.at(os.fspath(output), storage_options)
-        dataset, shards = open_output(self._output, "tokens", "packed")
-        self.codebook_size = dataset.codebook_size
-        packed = dataset.kind == "packed"
+        manifest = read_manifest(self._output, "tokens", "packed")
+        shards = indexed_shards(self._output)
+        self.codebook_size = manifest.codebook_size
+        packed = manifest.kind == "packed"
         if packed and view is not None:
             raise UsageError(f"{self._output} is packed, and so has one view. Leave view out.")
-        self._view = None if packed else find_view(dataset.recipe["views"], view, str(self._output))
-        self._arrays = PACKED_ARRAYS if packed else ()
+        self._view = (
+            None if packed else find_view(manifest.recipe["views"], view, str(self._output))
+        )
+        self._arrays = SEQUENCE_ARRAYS if packed else ()
         rows = [(shard.url, shard.nsamples, shard.filesize, shard.sha256) for shard in shards]
         rows = agree(self._output.url, rows, order.rank, order.world_size)
         self._shards = [IndexedShard(*row) for row in rows]
@@ -100,16 +103,17 @@ class TokenDataset(EpochDataset):
     def _read_spans(self, spans: Iterator[Span]) -> Iterator[tuple[str, Sample]]:
         for span in spans:
             shard = self._shards[span.shard]
-            samples = read_committed(self._output, shard, span.stop)
+            samples = read_indexed(self._output, shard, span.stop)
             for sample in islice(samples, span.start, None):
                 yield shard.url, sample
 
     def _decode(self, shard: str, sample: Sample) -> Decoded:
         fields = pick_view(sample.fields, self._view)
         try:
-            grids = {name: read_npy(fields.pop(f"{name}.npy")) for name in grid_names(fields)}
-            values = {name: read_npy(fields.pop(f"{name}.npy")) for name in self._arrays}
-        except Exception:  # NumPy's parser raises many types; the checksum comes only later
+            grids = {name: read_array(fields, name) for name in grid_names(fields)}
+            values = {name: read_array(fields, name) for name in self._arrays}
+        except ValueError:  # The shard's checksum is known only at its end.
             raise changed_shard(self._output.path(shard), "damaged") from None
-        values |= {name: decode_field(name, data) for name, data in fields.items()}
+        arrays = {f"{name}.npy" for name in (*grids, *values)}
+        values |= {n: decode_field(n, data) for n, data in fields.items() if n not in arrays}
         return Decoded(grids, values | {"__key__": sample.key, "__shard__": shard})

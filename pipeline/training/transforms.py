@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from pipeline.errors import UsageError
-from pipeline.training.extras import import_extra
+from pipeline.extras import import_extra
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
@@ -30,7 +30,7 @@ class ImageTransform:
     ) -> None:
         if size < 1 or not dtype.is_floating_point:
             raise UsageError(f"Pass a positive size and a float dtype, not {size} and {dtype}.")
-        vision = import_extra("torchvision.transforms")
+        vision = import_extra("torchvision.transforms", "train")
         bicubic = vision.InterpolationMode.BICUBIC
         if train:
             sizing = [vision.RandomResizedCrop(size, scale=(0.9, 1.0), interpolation=bicubic)]

@@ -10,7 +10,7 @@ from pipeline.errors import UsageError
 from pipeline.storage import disk
 from tests.support.corpus import make_corpus, sample_members, shard_bytes, write_tar
 from tests.support.s3 import upload
-from tests.support.standin import StandInEngine
+from tests.support.standin import SimulatedEncoder
 
 
 def test_an_input_that_cannot_be_read_has_not_changed(job, corpus, out, s3, proxy):
@@ -105,11 +105,11 @@ def test_a_network_disk_that_is_away_is_waited_for(job, clean, out, monkeypatch)
 
 
 def test_an_output_that_vanishes_is_not_taken_for_another_run(job, corpus, out):
-    class Unmounting(StandInEngine):
+    class Unmounting(SimulatedEncoder):
         def encode_pixels(self, images):
             shutil.rmtree(out, ignore_errors=True)
             return super().encode_pixels(images)
 
-    summary = job(input=corpus / "00000.tar", load_engine=Unmounting)
+    summary = job(input=corpus / "00000.tar", encoder=Unmounting)
     assert summary.exit_status == 1
     assert "has vanished" in summary.stopped

@@ -15,7 +15,7 @@ from tests.support.corpus import (
     tar_bytes,
     write_tar,
 )
-from tests.support.standin import StandInEngine
+from tests.support.standin import SimulatedEncoder
 
 WHOLE = tar_bytes(sample_members(9, 6))
 with tarfile.open(fileobj=io.BytesIO(WHOLE)) as tar:
@@ -96,13 +96,13 @@ def test_shards_that_all_fail_alike_stop_the_run_and_a_rerun_goes_further(job, t
 def test_an_error_is_retried_and_blames_no_sample(job, corpus, retries, reasons):
     errors = [MemoryError(), RuntimeError("passing")]
 
-    class Flaky(StandInEngine):
+    class Flaky(SimulatedEncoder):
         def encode_pixels(self, images):
             if errors:
                 raise errors.pop()
             return super().encode_pixels(images)
 
-    summary = job(input=corpus / "00000.tar", load_engine=Flaky, retries=retries)
+    summary = job(input=corpus / "00000.tar", encoder=Flaky, retries=retries)
     assert [each["reason"] for each in summary.failed] == reasons
     assert summary.samples == {"written": 0 if reasons else 6, "skipped": 0, "filtered": 0}
 
@@ -112,7 +112,7 @@ def test_an_input_replaced_during_its_read_is_redone_unmixed(job, clean, tmp_pat
     source = write_tar(tmp_path / "in/a.tar", sample_members(1, 6))
     versions = [tar_bytes(sample_members(2, 9))]
 
-    class Meddling(StandInEngine):
+    class Meddling(SimulatedEncoder):
         def encode_pixels(self, images):
             if versions:
                 if not in_place:
@@ -120,6 +120,6 @@ def test_an_input_replaced_during_its_read_is_redone_unmixed(job, clean, tmp_pat
                 source.write_bytes(versions.pop())
             return super().encode_pixels(images)
 
-    assert job(input=source, load_engine=Meddling, retries=0).samples["written"] == 9
+    assert job(input=source, encoder=Meddling, retries=0).samples["written"] == 9
     assert shard_bytes(out) == clean(input=source)
     assert job(input=source).shards["processed"] == 0

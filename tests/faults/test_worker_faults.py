@@ -74,15 +74,15 @@ def test_a_hang_that_holds_the_gil_is_ended_too(on_ray, plant, clean, out):
 
 
 def test_waiting_for_a_slow_device_is_no_stall(on_ray, corpus):
-    slow = partial(standin.StandInEngine, tokens_per_second=150)
-    summary = on_ray(input=corpus / "00000.tar", load_engine=slow, stall_timeout=2)
+    slow = partial(standin.SimulatedEncoder, tokens_per_second=150)
+    summary = on_ray(input=corpus / "00000.tar", encoder=slow, stall_timeout=2)
     assert summary.run_seconds["device"] > 3
     assert (summary.exit_status, summary.this_run.get("retries")) == (0, None)
 
 
 def test_a_worker_is_replaced_after_a_device_error(on_ray, clean, out, tmp_path):
-    engine = partial(standin.BreakingEngine, broken=tmp_path / "broken")
-    assert on_ray(load_engine=engine, retries=0).exit_status == 0
+    engine = partial(standin.BreakingEncoder, broken=tmp_path / "broken")
+    assert on_ray(encoder=engine, retries=0).exit_status == 0
     assert (tmp_path / "broken").exists()
     assert shard_bytes(out) == clean()
 
@@ -96,6 +96,6 @@ def test_a_worker_is_replaced_after_a_device_error(on_ray, clean, out, tmp_path)
     ids=["raises", "exits"],
 )
 def test_a_worker_that_cannot_start_stops_the_run(on_ray, engine, cause):
-    summary = on_ray(load_engine=engine)
+    summary = on_ray(encoder=engine)
     assert (summary.exit_status, summary.shards["pending"]) == (1, 4)
     assert cause in summary.stopped

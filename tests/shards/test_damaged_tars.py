@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from pipeline.errors import ShardError, StorageError
 from pipeline.shards.compression import zstd
-from pipeline.shards.read import Sample, read_samples
-from tests.support.corpus import tar_bytes
+from pipeline.shards.sample import Sample
+from tests.support.corpus import read_samples, tar_bytes
 
 KEYS = ["a", "b" * 120, "c", "d"]  # the long one has pax headers
 SAMPLES = [

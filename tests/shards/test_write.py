@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.errors import ShardError
-from pipeline.shards.read import read_samples
-from pipeline.shards.write import ShardWriter, npy_bytes, shard_bytes
-from tests.support.corpus import tar_bytes
+from pipeline.shards.fields import npy_bytes
+from pipeline.shards.write import ShardWriter, shard_bytes
+from tests.support.corpus import read_samples, tar_bytes
 
 letters = st.characters(exclude_characters="./\0", exclude_categories=["Cs"]) | st.just("\udce9")
 stems = st.text(letters, min_size=1, max_size=60).filter(lambda stem: not stem.startswith("__"))

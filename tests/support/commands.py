@@ -43,7 +43,7 @@ def shardtok_here(*arguments):
     log = logging.getLogger("pipeline")
     with (
         mock.patch.object(sys, "argv", ["shardtok", *map(str, arguments)]),
-        mock.patch.multiple(log, handlers=[], propagate=log.propagate),
+        mock.patch.multiple(log, handlers=[], propagate=log.propagate, level=log.level),
         redirect_stdout(out),
         redirect_stderr(err),
     ):

@@ -41,6 +41,14 @@ def read_tar(path):
         return {member.name: tar.extractfile(member).read() for member in tar}
 
 
+def read_samples(stream, **options):
+    """The samples of a tar, by the product's own reader."""
+    from pipeline.shards import formats
+    from pipeline.shards.sample import InputFile, ReadOptions
+
+    return formats.read_samples(InputFile("shard.tar", 0, stream), ReadOptions(**options))
+
+
 def sample_members(shard, samples):
     members = {}
     for index in range(samples):

@@ -1,42 +1,18 @@
-"""Commands in this process, which spares each a start of Python and torch."""
+"""Outputs for the operator's tools: real ones, forged ones, and ones with a dead run's lease."""
 
-import contextlib
 import hashlib
-import io
 import json
-import logging
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
 
 import pipeline
-from pipeline.cli.app import main
-from pipeline.output.commit import put_receipt
 from pipeline.output.layout import Output
 from pipeline.output.ledger import Ledger
+from pipeline.output.manifest import read_manifest
 from pipeline.output.receipt import output_version, receipt_path
-from pipeline.output.survey import take_survey
-from pipeline.output.upkeep import publish
-from tests.support.commands import Finished
+from pipeline.output.state import read_state
+from pipeline.output.writer import OutputWriter
 from tests.support.corpus import read_tar, write_tar
-
-
-def call(*arguments):
-    out, errors, log, status = io.StringIO(), io.StringIO(), logging.getLogger("pipeline"), 0
-    logging_was = log.handlers, log.propagate, log.level
-    with (
-        patch("sys.argv", ["shardtok", *map(str, arguments)]),
-        contextlib.redirect_stdout(out),
-        contextlib.redirect_stderr(errors),
-    ):
-        try:
-            main()
-        except SystemExit as end:
-            status = end.code
-        finally:
-            log.handlers, log.propagate = logging_was[:2]
-            log.setLevel(logging_was[2])
-    return Finished(arguments, status, out.getvalue(), errors.getvalue())
 
 
 def job_for(corpus, model, **options):
@@ -58,20 +34,21 @@ def snapshot(folder):
 def forge(folder, shard, change):
     """As a faulty worker would: other members, under a receipt that has their checksum."""
     output = Output.at(str(folder))
-    dataset = output.dataset()
-    survey = take_survey(output, dataset)
-    receipt, members = survey.receipt(shard), read_tar(folder / shard)
+    manifest = read_manifest(output)
+    state = read_state(output, manifest)
+    receipt, members = state.receipt(shard), read_tar(folder / shard)
     change(members)
     data = write_tar(folder / shard, members).read_bytes()
-    (folder / receipt_path(shard, survey.ledger.done[shard].key)).unlink()
+    (folder / receipt_path(shard, state.ledger.done[shard].key)).unlink()
     forged = replace(
         receipt,
         output_size=len(data),
         output_sha256=hashlib.sha256(data).hexdigest(),
         output_version=output_version({shard: output.storage.stat(output.path(shard))}),
     )
-    put_receipt(output, dataset.fingerprint, forged, lambda: None)
-    publish(take_survey(output, dataset, Ledger()), lambda: None)
+    writer = OutputWriter(output, lambda: None)
+    writer.put_receipt(forged, manifest.fingerprint)
+    writer.publish(read_state(output, manifest, Ledger()))
 
 
 def leave_lease(folder, **holder):

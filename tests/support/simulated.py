@@ -8,10 +8,15 @@ from functools import cache
 
 import numpy as np
 
+from pipeline.model.config import TokenizerConfig
+from pipeline.model.llada.spec import LladaSpec
+from pipeline.model.source import ModelSource
 from pipeline.shards.naming import Shard
 from pipeline.storage import Entry
 from tests.support.corpus import image_bytes
 
+PUBLISHED = LladaSpec(ModelSource("published", TokenizerConfig(), "", None, ()))
+"""The published model's shapes, without its files."""
 JPEG = image_bytes(size=(8, 8))
 SIZE_AT = JPEG.index(b"\xff\xc0") + 5
 

@@ -3,29 +3,32 @@
 import os
 import threading
 import time
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
 from pipeline import Job
 from pipeline.errors import DeviceError
 from pipeline.execution.driver import execute
-from pipeline.execution.tokenizing import token_task
+from pipeline.model.llada.spec import LladaSpec
+from pipeline.model.source import locate_model
+from pipeline.tokenize.task import tokenize_task
 
 
-class StandInEngine:
-    """An id follows from one pixel of its patch, so a mixed-up image shows."""
+class SimulatedEncoder:
+    """An `ImageEncoder`. An id follows from one pixel of its patch, so a mixed-up image shows."""
 
-    def __init__(self, job, source, digest, seat, tokens_per_second=None, busy_log=None):
+    def __init__(self, spec, options, tokens_per_second=None, busy_log=None):
         self.device = SimpleNamespace(type="simulated")
-        self.token_budget = job.token_budget or 1024
+        self.token_budget = options.token_budget or 1024
         self.details = {"device": "simulated", "token_budget": self.token_budget}
-        self.lock = threading.Lock()
-        self._config, self._rate, self._busy_log = source.config, tokens_per_second, busy_log
+        self.lock, self.running = threading.Lock(), nullcontext
+        self._spec, self._rate, self._busy_log = spec, tokens_per_second, busy_log
 
     def encode_pixels(self, images):
-        patch, codes = self._config.patch_size, self._config.num_embeddings
+        patch, codes = self._spec.patch_size, self._spec.codebook_size
         ids = [image[::patch, ::patch].sum(axis=2, dtype="int64") % codes for image in images]
         with self.lock:
             start = time.time()
@@ -38,7 +41,7 @@ class StandInEngine:
         return SimpleNamespace(ids=ids, widened=0, splits=0, seconds=end - start)
 
 
-class BreakingEngine(StandInEngine):
+class BreakingEncoder(SimulatedEncoder):
     """The first one to be used fails for good, as a process does after a CUDA error."""
 
     def __init__(self, *arguments, broken):
@@ -61,8 +64,17 @@ def exit_while_loading(*_):
     os._exit(1)
 
 
-def simulate(load_engine=StandInEngine, on_progress=None, **options):
-    """The real job around another engine."""
-    task = token_task(Job(**options))
-    make_worker = partial(task.make_worker, load_engine=load_engine)
-    return execute(replace(task, make_worker=make_worker), on_progress)
+@dataclass(frozen=True)
+class SimulatedSpec(LladaSpec):
+    """It has a real checkpoint's recipe, so the real job can resume its outputs."""
+
+    encoder: Callable = SimulatedEncoder
+
+    def load(self, resources, options):
+        return nullcontext(self.encoder(self, options))
+
+
+def simulate(encoder=SimulatedEncoder, on_progress=None, **options):
+    """The real job around a simulated encoder."""
+    job = Job(**options)
+    return execute(tokenize_task(job, SimulatedSpec(locate_model(job.model), encoder)), on_progress)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.shards.write import npy_bytes
+from pipeline.shards.fields import npy_bytes
 from tests.support.corpus import write_tar
 
 CODES = 512

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from pipeline import TokenDataset
 from pipeline.errors import ShardError, UsageError
-from pipeline.shards.write import npy_bytes
+from pipeline.shards.fields import npy_bytes
 from pipeline.storage import Storage
 from tests.support.training import (
     grid_members,

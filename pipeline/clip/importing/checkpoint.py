@@ -18,11 +18,11 @@ from types import ModuleType
 from typing import Any
 
 from pipeline.clip.destination import new_folder, require_empty
-from pipeline.clip.extras import require_extra
 from pipeline.clip.files import locate_tokenizer
 from pipeline.clip.source import OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS
 from pipeline.clip.text import TextTokenizer, open_clip_text_rule
 from pipeline.errors import UsageError
+from pipeline.extras import require_extra
 from pipeline.storage import Storage, is_local, normalize, redact
 
 # For Google's weights, Google's own copy of the vocabulary that all English SigLIPs share.

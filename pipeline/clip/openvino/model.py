@@ -11,7 +11,6 @@ from typing import Any, Self
 import numpy as np
 
 from pipeline.clip.destination import new_folder, upload
-from pipeline.clip.extras import require_extra
 from pipeline.clip.files import Files, linked
 from pipeline.clip.model import ClipModel
 from pipeline.clip.openvino import graphs
@@ -27,6 +26,7 @@ from pipeline.clip.source import (
 )
 from pipeline.clip.text import TextRule, TextTokenizer
 from pipeline.errors import UsageError
+from pipeline.extras import require_extra
 
 
 @dataclass(eq=False)

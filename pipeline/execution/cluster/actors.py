@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -17,13 +17,13 @@ import ray
 
 from pipeline import __version__
 from pipeline.errors import ShardtokError, UsageError
-from pipeline.execution.attempt import AbandonedError
 from pipeline.execution.cluster.nodes import Paths, check_paths, live_nodes
 from pipeline.execution.cluster.placement import Placement
 from pipeline.execution.runner import Runner
-from pipeline.execution.task import Orders, Seat
+from pipeline.execution.task import RunContext
 from pipeline.execution.tracker import Tracker
-from pipeline.execution.watchdog import watch
+from pipeline.execution.watchdog import AbandonedError, watch
+from pipeline.resources import Resources
 from pipeline.storage import redact
 
 REPORT_SECONDS = 0.5
@@ -38,10 +38,10 @@ _WITH_ENDPOINT = (
 
 
 @dataclass(frozen=True)
-class Brief:
-    """It may hold secrets, so it is no argument of an operator, which Ray would log."""
+class ActorConfig:
+    """Workers fetch it from the tracker. It may hold secrets, and Ray logs operators' arguments."""
 
-    orders: bytes
+    context: bytes
     """Pickled, since what it imports may depend on `home`."""
     placement: Placement
     paths: Paths
@@ -58,12 +58,12 @@ def own_endpoint() -> dict[str, str]:
 
 
 class TrackerActor(Tracker):
-    def __init__(self, brief: Brief, *arguments: Any) -> None:
+    def __init__(self, config: ActorConfig, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._brief = brief
+        self._config = config
 
-    def brief(self) -> Brief:
-        return self._brief
+    def config(self) -> ActorConfig:
+        return self._config
 
 
 class _Remote:
@@ -87,11 +87,13 @@ class _Remote:
 
 class WorkerActor:
     def __init__(self, tracker_actor: Any) -> None:
-        context, tracker = ray.get_runtime_context(), cast(TrackerActor, _Remote(tracker_actor))
-        actor, node = context.get_actor_id(), context.get_node_id()
+        runtime, tracker = ray.get_runtime_context(), cast(TrackerActor, _Remote(tracker_actor))
+        actor, node = runtime.get_actor_id(), runtime.get_node_id()
         tracker.starting(actor, node)
+        # Never closed: the worker lasts as long as the actor's process.
+        self._held = ExitStack()
         try:
-            self._runner = _start(tracker, node)
+            self._runner = _start(tracker, node, self._held)
         except Exception as error:
             other = ShardtokError(redact(f"{type(error).__name__}: {error}"))
             tracker.started(actor, error if isinstance(error, ShardtokError) else other)
@@ -109,29 +111,30 @@ class WorkerActor:
             while True:
                 time.sleep(REPORT_SECONDS)
                 self._runner.report()
-        for attempt in self._runner.attempts:
-            attempt.abandoned = True
+        self._runner.abandon()
 
 
-def _start(tracker: TrackerActor, node_id: str) -> Runner:
-    brief = tracker.brief()
-    if brief.version != __version__:
+def _start(tracker: TrackerActor, node_id: str, held: ExitStack) -> Runner:
+    config = tracker.config()
+    if config.version != __version__:
         raise UsageError(
             f"the node {socket.gethostname()} has shardtok {__version__}, and the driver has "
-            f"{brief.version}. Install the same release on both."
+            f"{config.version}. Install the same release on both."
         )
-    if brief.home:
-        os.environ["HOME"] = brief.home
+    if config.home:
+        os.environ["HOME"] = config.home
     if not own_endpoint():
-        os.environ.update(brief.endpoint)
-    check_paths(brief.paths)
-    orders: Orders = pickle.loads(brief.orders)
-    logs = _collect_logs(orders.task.options.verbose)
+        os.environ.update(config.endpoint)
+    check_paths(config.paths)
+    context: RunContext = pickle.loads(config.context)
+    logs = _collect_logs(context.task.options.verbose)
     node = next(node for node in live_nodes() if node.id == node_id)
-    seat = Seat("cuda" if brief.placement.gpus else "cpu", brief.placement.cores_on(node))
-    worker = orders.task.make_worker(seat)
-    runner = Runner(worker, orders, tracker, node_id, lambda: os._exit(1), logs)
-    watch(runner, orders.task.options.stall_timeout)
+    resources = Resources(
+        "cuda" if config.placement.gpus else "cpu", config.placement.cores_on(node)
+    )
+    worker = held.enter_context(context.task.open_worker(resources))
+    runner = Runner(worker, context, tracker, node_id, lambda: os._exit(1), logs)
+    watch(runner, context.task.options.stall_timeout)
     return runner
 
 

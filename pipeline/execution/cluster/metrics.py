@@ -7,14 +7,14 @@ from collections.abc import Mapping
 
 from ray.util.metrics import Counter, Gauge
 
-from pipeline.execution.summary import device_busy
-from pipeline.execution.tracker import News
+from pipeline.execution.tracker import Update
+from pipeline.output.runs import RUN_COUNTS
+from pipeline.output.summary import device_busy
 
 BUSY_WINDOW_SECONDS = 5.0
 
 _COUNTERS = {
-    "images": ("shardtok_images", "Images tokenized, once for each view."),
-    "tokens": ("shardtok_tokens", "Tokens made."),
+    **{key: (f"shardtok_{key}", description) for key, description in RUN_COUNTS.items()},
     "skipped": ("shardtok_skipped_samples", "Samples skipped as unreadable."),
     "filtered": ("shardtok_filtered_samples", "Samples removed by a filter."),
     "retries": ("shardtok_retries", "Attempts at a shard after its first."),
@@ -28,21 +28,21 @@ class Metrics:
 
         self._counters = {key: tagged(Counter, *about) for key, about in _COUNTERS.items()}
         self._busy = tagged(Gauge, "shardtok_device_busy", "Busy share of the working devices.")
-        self._workers = tagged(Gauge, "shardtok_workers", "Workers with a loaded model.")
+        self._workers = tagged(Gauge, "shardtok_workers", "Workers that are ready for shards.")
         self._counted: dict[str, float] = {}
         self._window: tuple[float, Mapping[str, float]] = 0.0, {}
         for counter in self._counters.values():
             # So that a rate can be taken from the start. `inc` refuses zero.
             counter._record(0)
 
-    def update(self, news: News) -> None:
+    def add(self, update: Update) -> None:
         for key, counter in self._counters.items():
-            if (more := news.totals.get(key, 0) - self._counted.get(key, 0)) > 0:
+            if (more := update.totals.get(key, 0) - self._counted.get(key, 0)) > 0:
                 counter.inc(more)
-                self._counted[key] = news.totals[key]
-        self._workers.set(news.workers)
+                self._counted[key] = update.totals[key]
+        self._workers.set(update.workers)
         began_at, before = self._window
         if time.monotonic() - began_at >= BUSY_WINDOW_SECONDS:
-            since = {key: amount - before.get(key, 0) for key, amount in news.totals.items()}
+            since = {key: amount - before.get(key, 0) for key, amount in update.totals.items()}
             self._busy.set(device_busy(since) or 0)
-            self._window = time.monotonic(), news.totals
+            self._window = time.monotonic(), update.totals

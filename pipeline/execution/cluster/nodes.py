@@ -13,8 +13,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pipeline.errors import UsageError
 from pipeline.execution.cluster.placement import Cluster, Node
-from pipeline.execution.task import Orders
-from pipeline.output.runs import RUNS
+from pipeline.execution.task import RunContext
+from pipeline.output.runs import run_path
 from pipeline.shards.naming import Shard
 from pipeline.storage import is_local
 
@@ -49,8 +49,8 @@ def on_node(node_id: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node_id, soft=False)
 
 
-def local_paths(orders: Orders, shards: Sequence[Shard]) -> Paths:
-    task = orders.task
+def local_paths(context: RunContext, shards: Sequence[Shard]) -> Paths:
+    task = context.task
     paths = {flag: (path, _a_file_in(path)) for flag, path in task.paths.items()}
     files = (shard.file.url for shard in shards if is_local(shard.file.url))
     if example := next(filter(os.path.exists, files), None):
@@ -61,7 +61,7 @@ def local_paths(orders: Orders, shards: Sequence[Shard]) -> Paths:
                 f"the output {task.output} lies in the job's working directory, which Ray removes "
                 "when the job ends. Put it on S3, or on a disk that every node mounts."
             )
-        paths["the output"] = task.output.url, task.output.path(f"{RUNS}{orders.run}.json")
+        paths["the output"] = task.output.url, task.output.path(run_path(context.run))
     return paths
 
 

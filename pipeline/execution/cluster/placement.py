@@ -84,7 +84,7 @@ def place(options: Execution, wants_gpu: bool, shards: int, cluster: Cluster) ->
         least = max(1, Placement(1, 1, gpus, options.cpus_per_worker or 0).room_in(cluster))
         most = least if cluster.is_own else shards
     else:
-        # The model uses every core by itself. Other work is one thread of Python.
+        # Work that is made for a GPU uses every core by itself. Other work is one thread.
         least = most = (
             1 if wants_gpu else max(1, int(cluster.cpus / (options.cpus_per_worker or 1)))
         )

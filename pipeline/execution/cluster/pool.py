@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Generator
 from concurrent.futures import wait
 from contextlib import suppress
 from pathlib import Path
@@ -17,13 +17,13 @@ from ray import cloudpickle
 
 from pipeline.errors import ShardtokError, UsageError
 from pipeline.execution.cluster import nodes
-from pipeline.execution.cluster.actors import Brief, TrackerActor, own_endpoint
-from pipeline.execution.cluster.flow import Flow, build_dataset, gist
+from pipeline.execution.cluster.actors import ActorConfig, TrackerActor, own_endpoint
+from pipeline.execution.cluster.dataset import Flow, build_dataset, last_line
 from pipeline.execution.cluster.metrics import Metrics
 from pipeline.execution.cluster.placement import Cluster, Placement, place
-from pipeline.execution.task import Orders
-from pipeline.execution.tracker import News
-from pipeline.shards.naming import Shard
+from pipeline.execution.plan import Plan
+from pipeline.execution.task import RunContext
+from pipeline.execution.tracker import Update
 
 log = logging.getLogger(__name__)
 
@@ -32,18 +32,16 @@ FIRST_COMPLAINT_SECONDS = 15.0
 NEXT_COMPLAINT_SECONDS = 300.0
 
 
-def run_pool(
-    orders: Orders, shards: Sequence[Shard], failed_before: Collection[str], is_own: bool
-) -> Generator[News]:
-    task, cluster = orders.task, nodes.look_at_cluster(is_own)
+def run_pool(context: RunContext, plan: Plan, is_own: bool) -> Generator[Update]:
+    task, shards, cluster = context.task, plan.todo, nodes.look_at_cluster(is_own)
     placement = place(task.options, task.wants_gpu, len(shards), cluster)
     _announce(placement, cluster, task.wants_gpu and task.options.gpus_per_worker is None)
-    paths = {} if is_own else nodes.local_paths(orders, shards)
+    paths = {} if is_own else nodes.local_paths(context, shards)
     home = os.fspath(Path.home()) if is_own else None
-    brief = Brief(cloudpickle.dumps(orders), placement, paths, home, own_endpoint())
+    config = ActorConfig(cloudpickle.dumps(context), placement, paths, home, own_endpoint())
     here = nodes.on_node(ray.get_runtime_context().get_node_id())
     tracker = ray.remote(num_cpus=0, scheduling_strategy=here)(TrackerActor).remote(
-        brief, shards, failed_before, task.options.retries, nodes.live_node_ids
+        config, shards, plan.failed_before, task.options.retries, nodes.live_node_ids
     )
     flow = Flow()
     try:
@@ -53,7 +51,7 @@ def run_pool(
         flow.begin(build_dataset(len(shards), placement, size, tracker, task.options.verbose))
         yield from _listen(tracker, flow, placement, Metrics(str(task.output)), is_own)
     finally:
-        # Without the tracker's word no worker puts anything.
+        # A worker asks the tracker before each upload, so this stops all writing.
         with suppress(Exception):
             ray.kill(tracker)
         flow.cancel()
@@ -73,20 +71,20 @@ def _announce(placement: Placement, cluster: Cluster, chose_device: bool) -> Non
 
 def _listen(
     tracker: Any, flow: Flow, placement: Placement, metrics: Metrics, is_own: bool
-) -> Generator[News]:
+) -> Generator[Update]:
     complain_at = time.monotonic() + FIRST_COMPLAINT_SECONDS
     while True:
         was_alive = flow.is_alive()
-        news = _ask_for_news(tracker)
-        metrics.update(news)
-        if news.workers:
+        update = _poll(tracker)
+        metrics.add(update)
+        if update.workers:
             flow.bear_failed_starts()
-        yield news
+        yield update
         if not was_alive:
             if flow.error:
                 raise ShardtokError(f"Ray Data failed: {flow.error}")
             return
-        if news.workers or news.loading:
+        if update.workers or update.loading:
             complain_at = time.monotonic() + FIRST_COMPLAINT_SECONDS
         elif time.monotonic() > complain_at:
             complain_at = time.monotonic() + NEXT_COMPLAINT_SECONDS
@@ -94,14 +92,16 @@ def _listen(
         flow.join(POLL_SECONDS)
 
 
-def _ask_for_news(tracker: Any) -> News:
-    answer = tracker.news.remote().future()
+def _poll(tracker: Any) -> Update:
+    answer = tracker.poll.remote().future()
     while not wait([answer], POLL_SECONDS).done:
         pass
     try:
         return answer.result()
     except ray.exceptions.RayError as error:
-        raise ShardtokError(f"the tracker on the driver's node was lost: {gist(error)}") from None
+        raise ShardtokError(
+            f"the tracker on the driver's node was lost: {last_line(error)}"
+        ) from None
 
 
 def _complain(placement: Placement, cluster: Cluster) -> None:

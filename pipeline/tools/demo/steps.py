@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import io
 import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 from safetensors import safe_open
 
 from pipeline.errors import UsageError
@@ -19,8 +16,11 @@ from pipeline.images.decode import decode_image
 from pipeline.job.options import Job
 from pipeline.model.config import QUANTIZER_PREFIX
 from pipeline.model.source import SUBFOLDER, WEIGHTS_FILE, locate_model
-from pipeline.shards.read import read_samples
+from pipeline.output.codec import GRID, read_array
+from pipeline.output.layout import Output
+from pipeline.output.reader import indexed_shards, read_indexed
 from pipeline.storage import is_local, normalize, redact
+from pipeline.tools import ShowProgress
 from pipeline.tools.demo.photographs import load_photographs, write_shards
 from pipeline.tools.demo.sheet import Panel, draw_sheet
 from pipeline.tools.fit import NOT_LLADA, NOTE_FILE
@@ -32,8 +32,6 @@ TRUNK = "google/siglip-base-patch16-224"
 _VIEW = "bucket:512"
 _CODES = 256
 _MARK = ".shardtok-demo"
-
-Progress = Callable[[int, int, str], None]
 
 
 @dataclass(frozen=True)
@@ -53,10 +51,10 @@ class Demo:
         )
 
 
-def prepare_demo(to: str | os.PathLike[str], progress: Progress) -> Demo:
+def prepare_demo(to: str | os.PathLike[str], progress: ShowProgress) -> Demo:
     """Writes the shards, and fits a tokenizer to them."""
     photographs = load_photographs()
-    folder = _claim(to)
+    folder = _own_folder(to)
     demo = Demo(*(folder / name for name in ("shards", "model", "tokens", "token-maps.png")))
     write_shards(photographs, demo.shards)
     log.info("%d photographs lie as shards in %s", len(photographs), demo.shards)
@@ -70,11 +68,12 @@ def prepare_demo(to: str | os.PathLike[str], progress: Progress) -> Demo:
 
 def draw_token_maps(demo: Demo) -> None:
     """From the shards that the job wrote."""
-    ids = {}
-    for path in sorted(demo.output.glob("*.tar")):
-        with open(path, "rb") as stream:
-            for sample in read_samples(stream):
-                ids[sample.key] = np.load(io.BytesIO(sample.fields["tokens.npy"]))
+    output = Output.at(str(demo.output))
+    ids = {
+        sample.key: read_array(sample.fields, GRID)
+        for shard in indexed_shards(output)
+        for sample in read_indexed(output, shard, shard.nsamples)
+    }
     (view,), patch_size = demo.job.views, locate_model(demo.model).config.patch_size
     panels = [
         Panel(each.caption, view.apply(decode_image(each.data), patch_size)[0], ids[each.key])
@@ -90,7 +89,7 @@ def draw_token_maps(demo: Demo) -> None:
     draw_sheet(panels, codebook_palette(codebook), heading).save(demo.picture)
 
 
-def _claim(to: str | os.PathLike[str]) -> Path:
+def _own_folder(to: str | os.PathLike[str]) -> Path:
     url = normalize(to)
     if not is_local(url):
         raise UsageError(f"--to {redact(url)} is not on disk. Give the demo a local folder.")
@@ -105,7 +104,7 @@ def _claim(to: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def _fit(demo: Demo, images: int, progress: Progress) -> None:
+def _fit(demo: Demo, images: int, progress: ShowProgress) -> None:
     log.info("Fitting %d codes to the features of %s (813 MB, downloaded once)", _CODES, TRUNK)
     from pipeline.model.generate import generate_checkpoint
     from pipeline.tools.fit.fitting import fit_tokenizer

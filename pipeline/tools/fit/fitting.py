@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +17,10 @@ import torch.nn.functional as F
 from safetensors import SafetensorError
 from torch import Tensor
 
-from pipeline.errors import StorageError, UsageError
-from pipeline.images.views import parse_views
+from pipeline.errors import SampleError, ShardError, StorageError, UsageError
+from pipeline.images.decode import decode_image, is_image_field
+from pipeline.images.views import View, parse_views
+from pipeline.job.tools import FitOptions
 from pipeline.model.checkpoint import save_checkpoint
 from pipeline.model.config import QUANTIZER_PREFIX
 from pipeline.model.encoder import Encoder
@@ -23,17 +28,20 @@ from pipeline.model.hardware import choose_device, default_token_budget
 from pipeline.model.patches import Normalizer, batches_within, cut_patches
 from pipeline.model.source import SUBFOLDER
 from pipeline.shards.discover import find_inputs
-from pipeline.storage import Storage, is_local, normalize, redact
+from pipeline.shards.formats import read_samples
+from pipeline.shards.sample import InputFile, ReadOptions
+from pipeline.shards.sampling import take_from_shards
+from pipeline.storage import Entry, Storage, is_local, normalize, redact
+from pipeline.tools import ShowProgress
 from pipeline.tools.fit import NOT_LLADA, NOTE_FILE
 from pipeline.tools.fit.kmeans import nearest, spherical_kmeans
-from pipeline.tools.fit.sampling import sample_images
 from pipeline.tools.fit.trunk import Trunk, load_trunk
+
+log = logging.getLogger(__name__)
 
 _TOKENS_FOR_A_CODE = 32
 _FEWEST_IMAGES = 32
 _ROUNDS = 20
-
-Progress = Callable[[int, int, str], None]
 
 
 @dataclass(frozen=True)
@@ -49,23 +57,24 @@ class Fitted:
 
 def fit_tokenizer(
     trunk: str | Trunk,
-    inputs: Sequence[str],
+    input: Sequence[str],
     codes: int,
     to: str | os.PathLike[str],
     *,
-    view: str = "bucket:256",
-    samples: int | None = None,
-    seed: int = 0,
-    overwrite: bool = False,
-    progress: Progress = lambda done, total, note: None,
+    progress: ShowProgress = lambda done, total, note: None,
+    **flags: Any,
 ) -> Fitted:
-    (sizing,) = parse_views([view])
-    shards = find_inputs(inputs, Storage()).files
-    target = _check_target(to, overwrite)
+    """`flags` are the other `FitOptions`."""
+    name = trunk if isinstance(trunk, str) else trunk.name
+    options = FitOptions(trunk=name, input=input, codes=codes, to=to, **flags)
+    (view,) = parse_views([options.view])
+    shards = find_inputs(options.input, Storage()).files
+    target = _check_target(options.to, options.overwrite)
     loaded = load_trunk(trunk) if isinstance(trunk, str) else trunk
+    codes, samples, seed = options.codes, options.samples, options.seed
     patch = loaded.config.patch_size
     if samples is None:
-        tokens_in_one = max(1, (sizing.side or 256) // patch) ** 2
+        tokens_in_one = max(1, (view.side or 256) // patch) ** 2
         samples = max(_FEWEST_IMAGES, math.ceil(codes * _TOKENS_FOR_A_CODE / tokens_in_one))
 
     def on_images(done: int) -> None:
@@ -74,7 +83,8 @@ def fit_tokenizer(
     def on_round(done: int) -> None:
         progress(done, _ROUNDS, f"k-means round {done} of at most {_ROUNDS}")
 
-    points, images = _embed(loaded, sample_images(shards, samples, sizing, patch, seed), on_images)
+    pixels = take_from_shards(shards, samples, partial(_images_of, view, patch), seed)
+    points, images = _embed(loaded, pixels, on_images)
     if len(points) < codes:
         raise UsageError(
             f"The sample has {images:,} readable images with {len(points):,} tokens, too few for "
@@ -104,6 +114,19 @@ def _check_target(to: str | os.PathLike[str], overwrite: bool) -> Path:
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise UsageError(f"{existing} is not a folder that you can write to. Choose another --to.")
     return target
+
+
+def _images_of(view: View, patch_size: int, shard: Entry) -> Iterator[np.ndarray]:
+    try:
+        with InputFile.open(Storage(), shard) as file:
+            for sample in read_samples(file, ReadOptions()):
+                for field in () if sample.problem else filter(is_image_field, sample.fields):
+                    try:
+                        yield view.apply(decode_image(sample.fields[field]), patch_size)[0]
+                    except SampleError as error:
+                        log.warning("Skipped %s.%s: %s", sample.key, field, error)
+    except ShardError as error:
+        log.warning("Skipped the rest of %s: %s", redact(shard.url), error)
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from pipeline.errors import UsageError
-from pipeline.shards.discover import SHARD_SUFFIX
+from pipeline.shards.webdataset import SHARD_SUFFIX
 from pipeline.storage import Storage, is_leftover, join, redact
 
 RECORD = "_meta/ingest.json"

@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pipeline.errors import StorageError, UsageError
-from pipeline.execution.planning import Plan, make_plan
+from pipeline.execution.listings import Listings, take_listings
+from pipeline.execution.plan import Plan, make_plan
 from pipeline.execution.task import Task
-from pipeline.execution.tokenizing import token_task
 from pipeline.job.options import Job
-from pipeline.model.source import locate_model
+from pipeline.job.tools import PlanOptions
+from pipeline.model.families import locate_encoder
+from pipeline.output.manifest import find_manifest
+from pipeline.tokenize.task import tokenize_task
+from pipeline.tools.plan.cost import ENLARGED, CostModel
+from pipeline.tools.plan.estimate import Effort, Totals, estimate_totals
 from pipeline.tools.plan.rates import Rate, measured_rate, paper_rate
-from pipeline.tools.plan.sampling import Effort, Totals, estimate_totals
-from pipeline.tools.plan.weighing import ENLARGED, Scales
 from pipeline.wording import counted, some
 
 MANY_ENLARGED = 0.25
@@ -45,16 +48,18 @@ class Forecast:
     warnings: list[str]
 
 
-def make_forecast(job: Job, gpu_price: float | None) -> Forecast:
-    task = token_task(job, read_weights=False)
-    plan, config = make_plan(task), locate_model(job.model).config
+def make_forecast(job: Job, options: PlanOptions) -> Forecast:
+    spec = locate_encoder(job.model)
+    task = tokenize_task(job, spec, read_weights=False)
+    listings = take_listings(task)
+    plan, cost_of = make_plan(listings, job), CostModel(job, spec).cost_of
     try:
-        totals = estimate_totals(plan.todo, task.input_storage, Scales(job, config).weigh, Effort())
+        totals = estimate_totals(plan.todo, task.input_storage, cost_of, Effort())
     except StorageError as error:
         raise UsageError(f"bad --input: {error}") from None
     sums, passing = totals.sums, _passing_share(plan)
-    flops = sums["flops"] / sums["tokens"] if sums["tokens"] else config.flops(1024) / 1024
-    rate = measured_rate(plan.survey.ledger.done.values()) or paper_rate(flops)
+    flops = sums["flops"] / sums["tokens"] if sums["tokens"] else spec.flops((32, 32)) / 1024
+    rate = measured_rate(plan.state.ledger.done.values()) or paper_rate(flops)
     hours = sums["tokens"] * passing / rate.tokens_per_second / 3600
     estimate = Estimate(
         samples=round(sums["samples"] * passing),
@@ -63,7 +68,7 @@ def make_forecast(job: Job, gpu_price: float | None) -> Forecast:
         tokens=round(sums["tokens"] * passing),
         output_bytes=round(sums["output_bytes"] * passing),
         gpu_hours=hours,
-        cost=None if gpu_price is None else hours * gpu_price,
+        cost=None if options.gpu_price is None else hours * options.gpu_price,
         tokens_per_second=rate.tokens_per_second,
         rate_source=rate.source,
         enlarged_share=sums["enlarged"] / (sums["images"] or 1),
@@ -71,41 +76,40 @@ def make_forecast(job: Job, gpu_price: float | None) -> Forecast:
         shards_read=totals.shards_read,
     )
     warnings = [
-        *_doubts_of_plan(job, task, plan),
-        *_doubts_of_estimate(job, totals, estimate, rate),
+        *_plan_warnings(task, listings, plan),
+        *_estimate_warnings(job, totals, estimate, rate),
     ]
     return Forecast(plan, estimate, rate, warnings)
 
 
 def _passing_share(plan: Plan) -> float:
-    """No header tells a CLIP score, so the finished shards must."""
-    tallies = plan.survey.ledger.done.values()
-    dropped = sum(tally.counts.get("filtered:clip_score", 0) for tally in tallies)
-    written = sum(tally.counts.get("written", 0) for tally in tallies)
+    """The share that passes the CLIP filter. Headers cannot tell, so finished shards do."""
+    counts = plan.state.ledger.counts()
+    written, dropped = counts["written"], counts["filtered:clip_score"]
     return written / (written + dropped) if dropped else 1.0
 
 
-def _doubts_of_plan(job: Job, task: Task, plan: Plan) -> Iterator[str]:
-    ledger = plan.survey.ledger
-    if unsure := {shard.name for shard in plan.unsure} | plan.survey.copied:
+def _plan_warnings(task: Task, listings: Listings, plan: Plan) -> Iterator[str]:
+    ledger = plan.state.ledger
+    if unsure := listings.unsure_inputs().keys() | plan.state.copied:
         yield (
             f"Files of {counted(len(unsure), 'finished shard')} have a new version of the old "
             "size. The run compares their checksums, and redoes those that differ."
         )
-    stored = task.output.find_dataset() if ledger.done else None
+    stored = find_manifest(task.output) if ledger.done else None
     for role, model in stored.models.items() if stored else ():
-        if model.get("version") != task.models.get(role, {}).get("version"):
+        if model.get("version") != task.manifest.models.get(role, {}).get("version"):
             yield (
                 f"--{role} is not the file that this output was written with. The run compares "
                 "their digests, and stops if they differ."
             )
     if task.inputs.unfinished:
         yield f"Left out: {counted(len(task.inputs.unfinished), 'shard')} still being downloaded."
-    if job.prune and ledger.input_gone:
+    if task.options.prune and ledger.input_gone:
         yield f"--prune would remove the output of {some(sorted(ledger.input_gone))}."
 
 
-def _doubts_of_estimate(job: Job, totals: Totals, estimate: Estimate, rate: Rate) -> Iterator[str]:
+def _estimate_warnings(job: Job, totals: Totals, estimate: Estimate, rate: Rate) -> Iterator[str]:
     if estimate.enlarged_share >= MANY_ENLARGED:
         yield (
             f"{estimate.enlarged_share:.0%} of the images would be enlarged, by "

@@ -6,11 +6,11 @@ import json
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from pipeline.output.ledger import Tally
+from pipeline.output.ledger import LedgerEntry
 from pipeline.wording import counted
 
 H100_PEAK_FLOPS = 989e12
-"""Of the SXM model, for dense 16-bit products."""
+"""Of the SXM model, for dense 16-bit matrix multiplication."""
 ASSUMED_SHARE = 0.4
 SHARDS_IN_FLIGHT = 2
 
@@ -22,17 +22,17 @@ class Rate:
     source: str
 
 
-def measured_rate(tallies: Collection[Tally]) -> Rate | None:
+def measured_rate(entries: Collection[LedgerEntry]) -> Rate | None:
     """From the shards that were written with the same device and precision as the latest."""
-    timed = [t for t in tallies if t.counts.get("tokens") and t.seconds.get("device")]
+    timed = [t for t in entries if t.counts.get("tokens") and t.seconds.get("device")]
     if not timed:
         return None
-    setups = {profile: _setup(profile) for profile in {tally.profile for tally in timed}}
-    setup = setups[max(timed, key=lambda tally: tally.finished_at).profile]
-    alike = [tally for tally in timed if setups[tally.profile] == setup]
+    setups = {profile: _setup(profile) for profile in {entry.profile for entry in timed}}
+    setup = setups[max(timed, key=lambda entry: entry.finished_at).profile]
+    alike = [entry for entry in timed if setups[entry.profile] == setup]
     seconds = sum(map(_worker_seconds, alike))
     source = f"measured on {counted(len(alike), 'shard')} of this output, on {setup}"
-    return Rate(sum(tally.counts["tokens"] for tally in alike) / seconds, True, source)
+    return Rate(sum(entry.counts["tokens"] for entry in alike) / seconds, True, source)
 
 
 def paper_rate(flops_per_token: float) -> Rate:
@@ -48,7 +48,7 @@ def _setup(profile: str) -> str:
     return f"{settings.get('device', 'an unknown device')} in {settings.get('precision', 'auto')}"
 
 
-def _worker_seconds(tally: Tally) -> float:
+def _worker_seconds(entry: LedgerEntry) -> float:
     """The device's time, unless it waited for decoding or storage."""
-    busy = tally.seconds["device"] + tally.seconds.get("clip", 0)
-    return max(busy, tally.seconds.get("wall", 0) / SHARDS_IN_FLIGHT)
+    busy = entry.seconds["device"] + entry.seconds.get("clip", 0)
+    return max(busy, entry.seconds.get("wall", 0) / SHARDS_IN_FLIGHT)

@@ -10,16 +10,15 @@ from dataclasses import dataclass, replace
 from PIL import Image
 
 from pipeline.errors import ShardtokError
-from pipeline.execution.preparing import find_caption
-from pipeline.images.decode import decode_image
-from pipeline.output.survey import Survey, in_parallel
-from pipeline.shards.read import Sample
+from pipeline.output.codec import StoredGrid
+from pipeline.output.state import OutputState
+from pipeline.shards.fields import find_caption, look_up
+from pipeline.shards.sample import Sample
 from pipeline.storage import Storage
-from pipeline.tools.grids import Grid
-from pipeline.tools.originals import NO_LIMITS, find_originals
+from pipeline.threads import in_parallel
+from pipeline.tools.originals import find_originals, pixels_of
 from pipeline.tools.report.sampling import Beginning
 from pipeline.tools.token_map import token_map
-from pipeline.training.fields import look_up
 
 CARDS = 12
 THUMBNAIL_SIDE = 320
@@ -42,11 +41,11 @@ class Card:
 
 
 def make_gallery(
-    survey: Survey, beginnings: Sequence[Beginning], inputs: Storage
+    state: OutputState, beginnings: Sequence[Beginning], inputs: Storage
 ) -> tuple[list[Card], str | None]:
     """Also says why images are lacking, if some are."""
     inputs = replace(inputs, patience=PATIENCE_SECONDS)
-    patch_size = survey.dataset.recipe["model_config"]["patch_size"]
+    patch_size = state.manifest.recipe["model_config"]["patch_size"]
     causes = []
 
     def cards_of(beginning: Beginning) -> list[Card]:
@@ -56,7 +55,7 @@ def make_gallery(
         originals = [sample for sample, grid in beginning.first if grid.source in sample.fields]
         try:
             for sample in originals or find_originals(
-                survey, shard, grids, inputs, MOST_INPUT_BYTES
+                state, shard, grids, inputs, MOST_INPUT_BYTES
             ):
                 if data := sample.fields.get(grids[sample.key].source):
                     images[sample.key] = _thumbnail(data, grids[sample.key], patch_size)
@@ -71,7 +70,7 @@ def make_gallery(
     return cards, min(causes, default="they lie too far into their inputs")
 
 
-def _card(shard: str, sample: Sample, grid: Grid, image: str | None) -> Card:
+def _card(shard: str, sample: Sample, grid: StoredGrid, image: str | None) -> Card:
     score = look_up(sample.fields, "clip.json.score")
     rows, columns = grid.ids.shape
     return Card(
@@ -90,9 +89,8 @@ def _shorten(text: str) -> str:
     return text if len(text) <= CAPTION_LENGTH else text[:CAPTION_LENGTH] + "…"
 
 
-def _thumbnail(data: bytes, grid: Grid, patch_size: int) -> str:
-    pixels, _ = grid.view.apply(decode_image(data, NO_LIMITS), patch_size)
-    image = Image.fromarray(pixels)
+def _thumbnail(data: bytes, grid: StoredGrid, patch_size: int) -> str:
+    image = Image.fromarray(pixels_of(grid, data, patch_size))
     image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
     return _data_url(image, "jpeg")
 

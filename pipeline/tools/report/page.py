@@ -12,10 +12,11 @@ import jinja2
 import numpy as np
 
 from pipeline import __version__, wording
-from pipeline.execution.summary import Summary, summarize
 from pipeline.job.validation import flag_name
 from pipeline.output.layout import Output
-from pipeline.output.survey import take_survey
+from pipeline.output.manifest import read_manifest
+from pipeline.output.state import read_state
+from pipeline.output.summary import Summary, summarize
 from pipeline.storage import Storage
 from pipeline.tools.report import charts
 from pipeline.tools.report.codebook import usage_of
@@ -44,13 +45,13 @@ class Reason:
 
 
 def make_report(output: Output, inputs: Storage) -> Report:
-    survey = take_survey(output, output.dataset())
-    dataset, tallies = survey.dataset, survey.ledger.done.values()
-    summary = summarize(survey)
-    histograms, receipts = read_histograms(survey)
-    beginnings = read_beginnings(survey, CARDS) if dataset.kind == "tokens" else []
+    state = read_state(output, read_manifest(output))
+    manifest, entries = state.manifest, state.ledger.done.values()
+    summary = summarize(state)
+    histograms, receipts = read_histograms(state)
+    beginnings = read_beginnings(state, CARDS) if manifest.kind == "tokens" else []
     usage = usage_of(np.sum([each.counts for each in beginnings], axis=0))
-    cards, no_images = make_gallery(survey, beginnings, inputs) if beginnings else ([], None)
+    cards, no_images = make_gallery(state, beginnings, inputs) if beginnings else ([], None)
 
     warnings = []
     if usage and usage.is_collapsed:
@@ -64,21 +65,21 @@ def make_report(output: Output, inputs: Storage) -> Report:
 
     html = _template().render(
         output=str(output),
-        dataset=dataset,
+        manifest=manifest,
         version=__version__,
         now=time.time(),
         warnings=warnings,
         settings=summary.settings,
         shards=summary.shards,
-        size=sum(tally.output_size for tally in tallies),
+        size=sum(entry.output_size for entry in entries),
         counts=summary.counts,
         seconds=Counter(summary.seconds),
-        throughput=throughput(tallies),
-        reasons=_reasons(summary, dataset.recipe),
+        throughput=throughput(entries),
+        reasons=_reasons(summary, manifest.recipe),
         receipts=receipts,
         shapes=histograms["grids"],
         most_shapes=MOST_SHAPES,
-        scores=scores_of(histograms["clip_scores"], dataset.recipe.get("min_clip_score")),
+        scores=scores_of(histograms["clip_scores"], manifest.recipe.get("min_clip_score")),
         usage=usage,
         beginnings=beginnings,
         cards=cards,

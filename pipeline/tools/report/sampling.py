@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from pipeline.errors import NotFoundError, ReplacedError, ShardError
-from pipeline.images.views import parse_views
-from pipeline.output.survey import Survey, in_parallel
-from pipeline.shards.read import Sample, read_samples
-from pipeline.tools.grids import Grid, own_grids
+from pipeline.output.codec import StoredGrid, own_grids
+from pipeline.output.reader import open_shard
+from pipeline.output.state import OutputState
+from pipeline.shards.sample import Sample
+from pipeline.shards.sampling import spread
+from pipeline.threads import in_parallel
 
 MOST_RECEIPTS = 256
 MOST_SHARDS = 32
@@ -27,24 +29,21 @@ class Beginning:
     counts: np.ndarray
     """Of each id."""
     samples: int = 0
-    first: list[tuple[Sample, Grid]] = field(default_factory=list)
+    first: list[tuple[Sample, StoredGrid]] = field(default_factory=list)
     """The first few samples, each with its first grid."""
     is_damaged: bool = False
 
 
-def draw(shards: Sequence[str], most: int) -> list[str]:
-    """One from each stretch of the names, and the same ones each time."""
-    ordered, chance = sorted(shards), random.Random(0)
-    count = min(most, len(ordered))
-    edges = [n * len(ordered) // count for n in range(count)] + [len(ordered)]
-    return [ordered[chance.randrange(edges[n], edges[n + 1])] for n in range(count)]
+def draw(shards: Iterable[str], most: int) -> list[str]:
+    """The same ones each time."""
+    return spread(sorted(shards), most, random.Random(0))
 
 
-def read_histograms(survey: Survey) -> tuple[dict[str, Counter[str]], int]:
+def read_histograms(state: OutputState) -> tuple[dict[str, Counter[str]], int]:
     """Also gives the number of receipts that they are from."""
     histograms: dict[str, Counter[str]] = defaultdict(Counter)
     receipts = 0
-    for receipt in in_parallel(survey.receipt, draw(list(survey.ledger.done), MOST_RECEIPTS)):
+    for receipt in in_parallel(state.receipt, draw(state.ledger.done, MOST_RECEIPTS)):
         if receipt:
             receipts += 1
             for name, histogram in receipt.histograms.items():
@@ -52,25 +51,25 @@ def read_histograms(survey: Survey) -> tuple[dict[str, Counter[str]], int]:
     return histograms, receipts
 
 
-def read_beginnings(survey: Survey, to_keep: int) -> list[Beginning]:
+def read_beginnings(state: OutputState, to_keep: int) -> list[Beginning]:
     """`to_keep` samples are kept, spread over the shards."""
-    shards = draw([s for s in survey.ledger.done if s in survey.files], MOST_SHARDS)
-    views, codes = parse_views(survey.dataset.recipe["views"]), survey.dataset.codebook_size or 0
+    shards = draw([s for s in state.ledger.done if s in state.files], MOST_SHARDS)
+    views, codes = state.manifest.recipe["views"], state.manifest.codebook_size or 0
     showing = draw(shards, to_keep)
 
     def read(shard: str) -> Beginning:
-        found, file = Beginning(shard, np.zeros(codes, np.int64)), survey.files[shard][shard]
+        found = Beginning(shard, np.zeros(codes, np.int64))
         keep = -(-to_keep // len(showing)) if shard in showing else 0
         try:
-            with survey.output.storage.open(file) as stream:
-                for sample in read_samples(stream, max_member_bytes=file.size):
+            with open_shard(state, shard) as reader:
+                for sample in reader:
                     grids = own_grids(sample.fields, views)
                     for grid in grids:
                         np.add.at(found.counts, grid.ids, 1)
                     if grids and len(found.first) < keep:
                         found.first.append((sample, grids[0]))
                     found.samples += 1
-                    spent = max(found.samples / MOST_SAMPLES, stream.tell() / MOST_BYTES)
+                    spent = max(found.samples / MOST_SAMPLES, reader.bytes_read / MOST_BYTES)
                     if spent * len(shards) >= 1:
                         break
         except (NotFoundError, ReplacedError):

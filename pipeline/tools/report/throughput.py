@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.output.ledger import Tally
+from pipeline.output.ledger import LedgerEntry
 from pipeline.tools.report.charts import Chart, Column, column_chart, compact, round_step
 from pipeline.wording import duration, rounded
 
@@ -24,10 +24,10 @@ class Throughput:
     last: float
 
 
-def throughput(tallies: Iterable[Tally]) -> Throughput | None:
+def throughput(entries: Iterable[LedgerEntry]) -> Throughput | None:
     spans = sorted(
         (t.finished_at - max(t.seconds.get("wall", 0), 1e-3), t.finished_at, t.counts["written"])
-        for t in tallies
+        for t in entries
         if "written" in t.counts
     )
     if not spans:

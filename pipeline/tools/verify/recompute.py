@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 import json
-import random
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import TYPE_CHECKING
+from itertools import islice
 
 from pipeline.errors import DataError, StorageError, UsageError
-from pipeline.images.decode import decode_image
-from pipeline.images.views import parse_views
-from pipeline.model.source import ModelSource, locate_model
-from pipeline.output.layout import Dataset, Output
-from pipeline.output.survey import Survey
-from pipeline.shards.read import Sample, read_samples
+from pipeline.model.families import locate_encoder
+from pipeline.model.spec import EncoderSpec, ImageEncoder, LoadOptions
+from pipeline.output.codec import StoredGrid, own_grids
+from pipeline.output.layout import Output
+from pipeline.output.manifest import Manifest
+from pipeline.output.reader import open_shard
+from pipeline.output.state import OutputState
+from pipeline.resources import Resources
+from pipeline.shards.sample import Sample
+from pipeline.shards.sampling import draw_samples
 from pipeline.storage import Storage
-from pipeline.tools.grids import Grid, own_grids
-from pipeline.tools.originals import NO_LIMITS, find_originals
-from pipeline.tools.verify.contents import Fault
+from pipeline.tools import ShowProgress
+from pipeline.tools.originals import find_originals, pixels_of
+from pipeline.tools.verify.contents import Damage
 
-if TYPE_CHECKING:
-    from pipeline.model.engine import Engine
-
-ENOUGH_SHARDS = 32
-"""A sample is reached by reading its input from the start, so the samples share few shards."""
 LEAST_AGREEMENT = 0.5
 """Another precision changes a few ids in a hundred. Another image changes nearly all."""
 
@@ -39,94 +35,78 @@ class Agreement:
     equal_tokens: int = 0
     precision: str = ""
     written_in: set[str] = field(default_factory=set)
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[Damage] = field(default_factory=list)
     unread: dict[str, str] = field(default_factory=dict)
     """Why a shard's samples could not be compared."""
 
+    def add(self, shard: str, key: str, equal: int, tokens: int) -> None:
+        self.samples += 1
+        self.identical_samples += equal == tokens
+        self.tokens += tokens
+        self.equal_tokens += equal
+        if equal < LEAST_AGREEMENT * tokens and all(fault.name != shard for fault in self.faults):
+            detail = f"only {equal:,} of the {tokens:,} ids of sample {key} came out again"
+            self.faults.append(Damage(shard, "ids_differ", detail))
 
-def find_model(output: Output, dataset: Dataset, model: str | None) -> ModelSource:
-    if dataset.kind != "tokens":
+
+def find_encoder(output: Output, manifest: Manifest, model: str | None) -> EncoderSpec:
+    if manifest.kind != "tokens":
         raise UsageError(
-            f"{output} is of the kind {dataset.kind}. Use --recompute on the output of "
+            f"{output} is of the kind {manifest.kind}. Use --recompute on the output of "
             "`shardtok run` that it was made from."
         )
     try:
-        source = locate_model(model or dataset.models["model"]["name"])
+        spec = locate_encoder(model or manifest.models["model"]["name"])
     except UsageError as error:
         raise error if model else UsageError(f"{error} --model says where it is now.") from None
-    config = json.loads(json.dumps(source.config.describe()))
-    if config != dataset.recipe["model_config"] or source.digest() != dataset.recipe["weights"]:
+    config = json.loads(json.dumps(spec.describe()))
+    if config != manifest.recipe["model_config"] or spec.digest() != manifest.recipe["weights"]:
         raise UsageError(
-            f"{source.name} is not the model that wrote {output}. Pass --model with the weights "
-            f"sha256:{dataset.recipe['weights'][:12]} and their own configuration."
+            f"{spec.name} is not the model that wrote {output}. Pass --model with the weights "
+            f"sha256:{manifest.recipe['weights'][:12]} and their own configuration."
         )
-    return source
+    return spec
 
 
 def recompute(
-    survey: Survey,
+    state: OutputState,
     sizes: Mapping[str, int],
     count: int,
-    model: ModelSource,
+    spec: EncoderSpec,
     inputs: Storage,
-    progress: Callable[[float, float, str], None],
+    progress: ShowProgress,
 ) -> Agreement:
     """`sizes` has the number of samples in each shard that may be drawn from."""
-    from pipeline.model.engine import Engine
-
-    engine = Engine(model, compile=False)
-    result = Agreement(precision=engine.precision)
-    for shard, places in _draw(sizes, count).items():
-        settings = json.loads(survey.ledger.done[shard].profile)["settings"]
-        result.written_in.add(str(settings.get("precision", "an unknown precision")))
-        try:
-            grids = dict(_stored_grids(survey, shard, places))
-            for original in find_originals(survey, shard, grids, inputs):
-                _compare(engine, shard, original, grids[original.key], result)
-                progress(
-                    result.samples, count, f"{result.samples:,} of {count:,} samples tokenized"
-                )
-        except (StorageError, DataError) as error:
-            result.unread[shard] = str(error).rstrip(".")
+    with spec.load(Resources(), LoadOptions(compile=False)) as encoder:
+        result = Agreement(precision=encoder.details["precision"])
+        for shard, places in draw_samples(sizes, count).items():
+            settings = state.ledger.done[shard].settings
+            result.written_in.add(str(settings.get("precision", "an unknown precision")))
+            try:
+                grids = dict(_stored_grids(state, shard, places))
+                for original in find_originals(state, shard, grids, inputs):
+                    own = grids[original.key]
+                    equal = sum(_equal_ids(grid, original, spec, encoder) for grid in own)
+                    result.add(shard, original.key, equal, sum(grid.ids.size for grid in own))
+                    note = f"{result.samples:,} of {count:,} samples tokenized"
+                    progress(result.samples, count, note)
+            except (StorageError, DataError) as error:
+                result.unread[shard] = str(error).rstrip(".")
     return result
 
 
-def _draw(sizes: Mapping[str, int], count: int) -> dict[str, set[int]]:
-    shards = random.sample(list(sizes), len(sizes))
-    ends = list(accumulate(sizes[shard] for shard in shards))
-    total = next((end for end in ends[ENOUGH_SHARDS - 1 :] if end >= count), sum(sizes.values()))
-    drawn, number = defaultdict(set), 0
-    for place in sorted(random.sample(range(total), min(count, total))):
-        while place >= ends[number]:
-            number += 1
-        drawn[shards[number]].add(ends[number] - 1 - place)
-    return drawn
-
-
-def _stored_grids(survey: Survey, shard: str, places: set[int]) -> Iterator[tuple[str, list[Grid]]]:
-    views, file = parse_views(survey.dataset.recipe["views"]), survey.files[shard][shard]
-    with survey.output.storage.open(file) as stream:
-        samples = read_samples(stream, max_member_bytes=file.size)
-        for place, sample in zip(range(max(places) + 1), samples, strict=False):
+def _stored_grids(
+    state: OutputState, shard: str, places: set[int]
+) -> Iterator[tuple[str, list[StoredGrid]]]:
+    with open_shard(state, shard) as reader:
+        for place, sample in enumerate(islice(reader, max(places) + 1)):
             if place in places:
-                yield sample.key, own_grids(sample.fields, views)
+                yield sample.key, own_grids(sample.fields, state.manifest.recipe["views"])
 
 
-def _compare(
-    engine: Engine, shard: str, original: Sample, grids: list[Grid], result: Agreement
-) -> None:
-    equal = 0
-    for grid in grids:
-        if grid.source in original.fields:
-            image = decode_image(original.fields[grid.source], NO_LIMITS)
-            pixels, _ = grid.view.apply(image, engine.config.patch_size)
-            (ids,) = engine.encode_pixels([pixels]).ids
-            equal += int((ids == grid.ids).sum()) if ids.shape == grid.ids.shape else 0
-    tokens = sum(grid.ids.size for grid in grids)
-    result.samples += 1
-    result.identical_samples += equal == tokens
-    result.tokens += tokens
-    result.equal_tokens += equal
-    if equal < LEAST_AGREEMENT * tokens and all(fault.name != shard for fault in result.faults):
-        detail = f"only {equal:,} of the {tokens:,} ids of sample {original.key} came out again"
-        result.faults.append(Fault(shard, "ids_differ", detail))
+def _equal_ids(grid: StoredGrid, original: Sample, spec: EncoderSpec, encoder: ImageEncoder) -> int:
+    if grid.source not in original.fields:
+        return 0
+    pixels = pixels_of(grid, original.fields[grid.source], spec.patch_size)
+    (ids,) = encoder.encode_pixels([pixels]).ids
+    return int((ids == grid.ids).sum()) if ids.shape == grid.ids.shape else 0

@@ -9,11 +9,10 @@ import zipfile
 import pytest
 
 from pipeline.errors import ReplacedError, UsageError
-from pipeline.shards.read import read_samples
 from pipeline.storage import Storage
 from pipeline.tools.ingest.sharding import ingest_images
 from tests.support.commands import shardtok
-from tests.support.corpus import image_bytes, shard_bytes, write_tar
+from tests.support.corpus import image_bytes, read_samples, shard_bytes, write_tar
 from tests.support.pictures import run_capped
 
 FILES = {

@@ -7,15 +7,16 @@ import pytest
 from PIL import Image
 
 from pipeline.model.config import TokenizerConfig
+from tests.support.commands import shardtok_here
 from tests.support.corpus import image_bytes, sample_members, write_tar
-from tests.support.operating import call, snapshot, tokenize
+from tests.support.operating import snapshot, tokenize
 
 
 @pytest.fixture
 def plan(corpus, tiny_model):
     def plan(*more, model=tiny_model):
         output = corpus.with_name("tokens")
-        return call("plan", "--input", corpus, "--output", output, "--model", model, *more)
+        return shardtok_here("plan", "--input", corpus, "--output", output, "--model", model, *more)
 
     return plan
 
@@ -53,7 +54,7 @@ def test_a_small_corpus_is_foretold_exactly(plan, corpus, tiny_model, options):
     assert planned["shards"] == {"total": 7, "done": 0, "failed": 0, "pending": 7, "processed": 0}
 
     output = tokenize(corpus, tiny_model, **options)
-    estimate, truth = planned["estimate"], call("status", output, "--json").json
+    estimate, truth = planned["estimate"], shardtok_here("status", output, "--json").json
     assert estimate["tokens"] == truth["tokens"]
     assert [estimate[n] for n in ("samples", "skipped", "filtered")] == [*truth["samples"].values()]
     written = sum(path.stat().st_size for path in output.glob("*.tar"))
@@ -97,7 +98,7 @@ def test_the_published_configuration_needs_no_weights_and_gets_a_paper_rate(plan
 
 def test_after_a_trial_the_rate_is_the_measured_one(plan, corpus, tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "model")
-    status = call("status", tokenize(corpus, model, limit=2), "--json").json
+    status = shardtok_here("status", tokenize(corpus, model, limit=2), "--json").json
     done = plan("--json")
     (device,) = status["settings"]["device"]
     source = done.json["estimate"]["rate_source"]

@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from pipeline.output.ledger import Tally
+from pipeline.output.ledger import LedgerEntry
 from pipeline.tools.report.codebook import usage_of
 from pipeline.tools.report.scores import scores_of
 from pipeline.tools.report.throughput import throughput
 
 
 def tally(finished_at, wall, written):
-    return Tally("", "", 0, "", 0, "", {"written": written}, {"wall": wall}, finished_at, "")
+    return LedgerEntry("", "", 0, "", 0, "", {"written": written}, {"wall": wall}, finished_at, "")
 
 
 def test_overlapping_shards_add_up_and_a_weeks_pause_is_cut_out():

@@ -1,8 +1,9 @@
 import json
 
 from tests.support.clip import save_transformers
+from tests.support.commands import shardtok_here
 from tests.support.corpus import read_tar
-from tests.support.operating import call, tokenize
+from tests.support.operating import tokenize
 
 
 def test_a_trial_shows_the_scores_and_tells_the_plan_what_they_filter(corpus, tiny_model, tmp_path):
@@ -13,11 +14,13 @@ def test_a_trial_shows_the_scores_and_tells_the_plan_what_they_filter(corpus, ti
     threshold = (scores[3] + scores[4]) / 2
 
     output = tokenize(corpus, tiny_model, clip=clip, limit=2, min_clip_score=threshold)
-    assert call("report", output, "--html", tmp_path / "page.html").returncode == 0
+    assert shardtok_here("report", output, "--html", tmp_path / "page.html").returncode == 0
     page = (tmp_path / "page.html").read_text()
     assert "for 12 samples" in page and f"--min-clip-score {threshold}" in page
     assert f"<title>{scores[-1]:.2f}: " in page
 
     options = "--model", tiny_model, "--clip", clip, "--min-clip-score", threshold, "--json"
-    estimate = call("plan", "--input", corpus, "--output", output, *options).json["estimate"]
+    estimate = shardtok_here("plan", "--input", corpus, "--output", output, *options).json[
+        "estimate"
+    ]
     assert (estimate["samples"], estimate["filtered"]) == (8, 4)

@@ -13,8 +13,9 @@ from pipeline.storage import Storage
 from pipeline.tools.report import sampling
 from pipeline.tools.report.page import make_report
 from tests.support.checkpoints import edited_tensors
+from tests.support.commands import shardtok_here
 from tests.support.corpus import image_bytes, make_corpus, read_tar, write_tar
-from tests.support.operating import call, snapshot, tokenize
+from tests.support.operating import snapshot, tokenize
 
 MARKUP = "<script>alert(1)</script>\"'><img src=x onerror=y>{{ 7 * 7 }}"
 
@@ -39,7 +40,7 @@ class Page(HTMLParser):
 
 def report(output):
     file = output.with_name("report.html")
-    done = call("report", output, "--html", file, "--json")
+    done = shardtok_here("report", output, "--html", file, "--json")
     assert done.returncode == 0, done.stderr
     return Page(file.read_text()), done
 
@@ -118,5 +119,5 @@ def test_the_cost_does_not_grow_with_samples_or_shards(tmp_path, tiny_model, mon
 def test_the_page_cannot_replace_a_file_of_the_output(corpus, tiny_model):
     output = tokenize(corpus, tiny_model)
     for target in (output / "00000.tar", output / "index.json", corpus):
-        assert call("report", output, "--html", target).returncode == 2
-    assert call("verify", output).returncode == 0
+        assert shardtok_here("report", output, "--html", target).returncode == 2
+    assert shardtok_here("verify", output).returncode == 0

@@ -7,9 +7,10 @@ import pytest
 
 from pipeline.output.layout import Output
 from pipeline.output.lease import hold_lease
-from pipeline.shards.write import npy_bytes
+from pipeline.shards.fields import npy_bytes
+from tests.support.commands import shardtok_here
 from tests.support.corpus import image_bytes, shard_bytes, write_tar
-from tests.support.operating import call, forge, snapshot, tokenize
+from tests.support.operating import forge, snapshot, tokenize
 from tests.support.s3 import upload
 from tests.support.training import write_text_tokenizer
 
@@ -22,7 +23,7 @@ def output(corpus, tiny_model):
 
 
 def faults(output, *more):
-    done = call("verify", output, "--json", *more)
+    done = shardtok_here("verify", output, "--json", *more)
     assert done.returncode == (1 if done.json["faults"] else 0), done.stderr
     return [(fault["name"], fault["reason"]) for fault in done.json["faults"]]
 
@@ -77,11 +78,11 @@ def test_damage_is_named_and_repair_and_a_rerun_restore_the_bytes(
     assert faults(output) == [(SHARD, reason)]
     assert snapshot(output) == before
 
-    assert call("verify", output, "--repair", "--json").json["damaged"] == [SHARD]
+    assert shardtok_here("verify", output, "--repair", "--json").json["damaged"] == [SHARD]
     assert SHARD not in (output / "index.json").read_text()
     assert not (output / SHARD).exists()
     assert faults(output) == []
-    assert call("status", output, "--json").json["shards"]["pending"] == 1
+    assert shardtok_here("status", output, "--json").json["shards"]["pending"] == 1
 
     tokenize(corpus, tiny_model)
     assert shard_bytes(output) == clean
@@ -112,14 +113,14 @@ def test_a_wrong_index_is_written_again(output, name, damage):
     sound = (output / name).read_bytes()
     damage(output / name)
     assert faults(output) == [(name, "bad_index")]
-    assert call("verify", output, "--repair", "--json").json["damaged"] == []
+    assert shardtok_here("verify", output, "--repair", "--json").json["damaged"] == []
     assert (output / name).read_bytes() == sound
 
 
 def test_a_tar_of_somebody_elses_is_named_and_never_removed(output):
     write_tar(output / "mine/notes.tar", {"a.txt": b"precious"})
     assert faults(output, "--repair") == [("mine/notes.tar", "stray")]
-    assert "move it elsewhere" in call("verify", output).stdout
+    assert "move it elsewhere" in shardtok_here("verify", output).stdout
     assert (output / "mine/notes.tar").exists()
 
 
@@ -128,7 +129,7 @@ def test_repair_keeps_a_damaged_shard_that_no_input_could_replace(output, corpus
         flip(output / shard)
     damaged = (output / SHARD).read_bytes()
     (corpus / SHARD).unlink()
-    assert "_meta/damaged/" in call("verify", output, "--repair").stdout
+    assert "_meta/damaged/" in shardtok_here("verify", output, "--repair").stdout
     kept = {path.name: path.read_bytes() for path in (output / "_meta/damaged").iterdir()}
     assert kept == {f"{SHARD}.damaged": damaged}
 
@@ -136,7 +137,7 @@ def test_repair_keeps_a_damaged_shard_that_no_input_could_replace(output, corpus
 def test_repair_refuses_an_output_that_a_run_is_writing(output):
     flip(output / SHARD)
     with hold_lease(Output.at(str(output))):
-        assert call("verify", output, "--repair").returncode == 3
+        assert shardtok_here("verify", output, "--repair").returncode == 3
     assert (output / SHARD).exists()
 
 
@@ -153,14 +154,16 @@ def test_copies_filtered_shards_and_grids_from_the_input_are_no_damage(
 def test_packed_and_exported_outputs_are_checked_too(output, tmp_path):
     text, inline = write_text_tokenizer(tmp_path / "text"), ("--executor", "inline")
     packed, pt, bins = (tmp_path / name for name in ("packed", "pt", "bin"))
-    call("pack", output, "--to", packed, "--length", 400, "--text-tokenizer", text, *inline)
-    call("export", output, "--to", pt, "--format", "llada-pt", *inline)
-    call("export", packed, "--to", bins, "--format", "megatron", *inline)
+    shardtok_here(
+        "pack", output, "--to", packed, "--length", 400, "--text-tokenizer", text, *inline
+    )
+    shardtok_here("export", output, "--to", pt, "--format", "llada-pt", *inline)
+    shardtok_here("export", packed, "--to", bins, "--format", "megatron", *inline)
     for folder in (packed, pt, bins):
         assert faults(folder) == []
-        assert call("status", folder, "--json").json["samples"]["written"] == 24
-        assert call("report", folder, "--html", tmp_path / "page.html").returncode == 0
-        assert call("verify", folder, "--recompute", 1).returncode == 2
+        assert shardtok_here("status", folder, "--json").json["samples"]["written"] == 24
+        assert shardtok_here("report", folder, "--html", tmp_path / "page.html").returncode == 0
+        assert shardtok_here("verify", folder, "--recompute", 1).returncode == 2
 
     forge(packed, SHARD, lambda members: members.update({"000000.sources.json": b"[]"}))
     flip(pt / "00001/0010003.pt")
@@ -169,21 +172,23 @@ def test_packed_and_exported_outputs_are_checked_too(output, tmp_path):
     assert faults(packed) == [(SHARD, "counts")]
     assert sorted(faults(pt, "--repair")) == [(SHARD, "checksum"), ("00002.tar", "size")]
     assert faults(bins) == [("00003.tar", "checksum")]
-    again = call("export", output, "--to", pt, "--format", "llada-pt", "--json", *inline)
+    again = shardtok_here("export", output, "--to", pt, "--format", "llada-pt", "--json", *inline)
     assert (again.json["shards"]["processed"], faults(pt)) == (2, [])
 
 
 def test_all_four_tools_work_on_s3(corpus, tiny_model, s3, tmp_path):
     source, url = upload(corpus, f"{s3}/in"), f"{s3}/out"
-    plan = call("plan", "--input", source, "--output", url, "--model", tiny_model, "--json")
+    plan = shardtok_here(
+        "plan", "--input", source, "--output", url, "--model", tiny_model, "--json"
+    )
     output = Output.at(tokenize(source, tiny_model, output=url))
-    assert call("status", url, "--json").json["tokens"] == plan.json["estimate"]["tokens"]
-    assert call("report", url, "--html", f"{url}/report.html").returncode == 0
+    assert shardtok_here("status", url, "--json").json["tokens"] == plan.json["estimate"]["tokens"]
+    assert shardtok_here("report", url, "--html", f"{url}/report.html").returncode == 0
     assert output.storage.read(f"{url}/report.html").count(b"data:image/jpeg") == 12
 
     data = output.storage.read(output.path(SHARD))
     output.storage.put(output.path(SHARD), io.BytesIO(data[::-1]))
     output.storage.remove(f"{source}/{SHARD}")
-    assert call("status", url, "--json").json["input_gone"] == [SHARD]
+    assert shardtok_here("status", url, "--json").json["input_gone"] == [SHARD]
     assert faults(url, "--recompute", 4, "--repair") == [(SHARD, "checksum")]
     assert output.storage.read(f"{url}/_meta/damaged/{SHARD}.damaged") == data[::-1]

@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 import pytest
 
 from pipeline.execution.driver import execute
-from pipeline.execution.tokenizing import token_task
+from pipeline.job.tools import VerifyOptions
 from pipeline.output.layout import Output
+from pipeline.output.manifest import find_manifest
 from pipeline.storage import Storage
-from pipeline.tools.verify.verifying import verify_output
+from pipeline.tokenize.task import tokenize_task
+from pipeline.tools.verify.verdict import verify_output
+from tests.support.commands import shardtok_here
 from tests.support.corpus import make_corpus, sample_members, write_tar
-from tests.support.operating import call, job_for, leave_lease, tokenize
+from tests.support.operating import job_for, leave_lease, tokenize
 
 
 @pytest.fixture
@@ -34,12 +37,14 @@ def test_no_state_that_a_run_passes_through_is_damage(corpus, tiny_model, tmp_pa
         def then_verify(self, write, *arguments):
             with turn:
                 result = write(*arguments)
-                if output.find_dataset():
-                    verdicts.append((arguments[0], verify_output(output, Storage()).faults))
+                if find_manifest(output):
+                    verdicts.append(
+                        (arguments[0], verify_output(output, Storage(), VerifyOptions()).faults)
+                    )
                 return result
 
     def run(**options):
-        task = token_task(job_for(corpus, tiny_model, **options))
+        task = tokenize_task(job_for(corpus, tiny_model, **options))
         assert execute(replace(task, output=replace(output, storage=Watched()))).exit_status == 0
 
     run()
@@ -63,7 +68,7 @@ def test_a_run_between_any_two_requests_raises_no_alarm(corpus, tiny_model):
                 tokenize(corpus, tiny_model)
 
         output = Output(str(folder), Storage(on_activity=redo_a_shard))
-        assert verify_output(output, Storage()).faults == [], moment
+        assert verify_output(output, Storage(), VerifyOptions()).faults == [], moment
         if next(requests) <= moment:
             break
     assert moment > 10
@@ -75,5 +80,5 @@ def test_an_unreleased_lease_does_not_hide_real_damage(corpus, tiny_model):
     (output / "00000.tar").unlink()
     next((output / "_meta/receipts").glob("00001.tar.*")).unlink()
     (output / "00002.tar").write_bytes((output / "00001.tar").read_bytes())
-    damaged = call("verify", output, "--json").json["damaged"]
+    damaged = shardtok_here("verify", output, "--json").json["damaged"]
     assert damaged == ["00000.tar", "00001.tar", "00002.tar"]

@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 
 from pipeline.model.generate import generate_checkpoint
-from pipeline.shards.write import npy_bytes
+from pipeline.shards.fields import npy_bytes
 from tests.support.checkpoints import edited_json
+from tests.support.commands import shardtok_here
 from tests.support.corpus import image_bytes, make_corpus, sample_members, write_tar
-from tests.support.operating import call, forge, tokenize
+from tests.support.operating import forge, tokenize
 
 
 def recompute(output, count, *more):
-    return call("verify", output, "--recompute", count, "--json", *more)
+    return shardtok_here("verify", output, "--recompute", count, "--json", *more)
 
 
 def test_every_image_and_view_of_a_sample_comes_out_again(tmp_path, tiny_model):
@@ -48,10 +49,10 @@ def test_ids_of_another_image_are_damage_and_a_few_changed_ones_are_not(corpus, 
     done = recompute(output, 24)
     assert (done.returncode, done.json["recompute"]["identical_samples"]) == (0, 23)
     assert done.json["recompute"]["agreement"] == 1 - 2 / done.json["recompute"]["tokens"]
-    assert "99.91% of 2,272 ids agree" in call("verify", output, "--recompute", 24).stdout
+    assert "99.91% of 2,272 ids agree" in shardtok_here("verify", output, "--recompute", 24).stdout
 
     forge(output, "00001.tar", swap)
-    assert call("verify", output).returncode == 0
+    assert shardtok_here("verify", output).returncode == 0
     done = recompute(output, 24)
     assert (done.returncode, done.json["damaged"]) == (1, ["00001.tar"])
 

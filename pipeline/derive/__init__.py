@@ -1,0 +1,1 @@
+"""Tasks that make one output from another: `pack` and `export`."""

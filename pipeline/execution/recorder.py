@@ -1,0 +1,167 @@
+"""Keeps the ledger, the indexes and the run's record up to date while a run goes."""
+
+from __future__ import annotations
+
+import logging
+import platform
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from pipeline.errors import LeaseError, RefusedError, StorageError
+from pipeline.execution.plan import Plan, uncommitted
+from pipeline.execution.tracker import Failure, Update
+from pipeline.job.execution import Execution
+from pipeline.output.layout import Output
+from pipeline.output.lease import Claim, Lease
+from pipeline.output.ledger import Ledger, LedgerEntry, Pending
+from pipeline.output.runs import RUN_LIBRARIES, RunRecord, library_versions, without_secrets
+from pipeline.output.state import OutputState, read_state
+from pipeline.output.summary import Summary, summarize, totals_of
+from pipeline.output.writer import OutputWriter
+from pipeline.resources import usable_cores
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 10.0
+SAVE_SHARE = 0.05
+"""Of the driver's time, at most. A ledger of 100,000 shards takes seconds to save."""
+SAVE_PATIENCE_SECONDS = 2.0
+"""A save that fails is made up for by the next, so it does not wait out an outage."""
+MOST_LOG_LINES = 10_000
+
+
+class RunRecorder:
+    def __init__(
+        self, plan: Plan, state: OutputState, options: Execution, lease: Lease, started_at: float
+    ) -> None:
+        """`state` is the output's once the plan has been applied."""
+        self._plan, self._applied, self._lease = plan, state, lease
+        self._done, self._pending = dict(state.ledger.done), dict(state.ledger.pending)
+        self._totals: Mapping[str, float] = {}
+        self._devices: set[str | None] = set()
+        self._most_workers = 0
+        self._start_up: dict[str, float] = {}
+        self._logged: set[str] = set()
+        self._unsaved = self._is_sealed = False
+        self._save_at = time.monotonic() + SAVE_SECONDS
+        self._record = _new_record(lease.run, options, started_at)
+        self._writer(state.output).put_run_record(self._record)
+
+    def add(self, update: Update) -> None:
+        self._totals = update.totals or self._totals
+        if update.workers and not self._most_workers:
+            self._start_up = {"seconds:start_up": time.time() - self._record.started_at}
+        self._most_workers = max(self._most_workers, update.workers)
+        self._log(update.logs)
+        for name, outcome in update.outcomes:
+            self._add_outcome(name, outcome)
+        if self._unsaved and time.monotonic() >= self._save_at:
+            self._save()
+
+    def finish(self, stop: BaseException | None, from_memory: bool = False) -> Summary:
+        """Lists the output again, as receipts decide what is done. `from_memory` skips that."""
+        state = self._state()
+        try:
+            if from_memory:
+                self._save()
+            elif self._plan.todo:
+                state = read_state(state.output, state.manifest, state.ledger)
+                unfinished = uncommitted(state, self._plan.why)
+                state = self._writer(state.output).withdraw(state, unfinished)
+        except StorageError as error:
+            stop = stop or error
+        summary = self._summarize(state, stop)
+        # If storage has just failed, the summary says so, and another long wait would not help.
+        with suppress(StorageError):
+            self._impatient_writer().put_run_record(self._final_record(summary, stop))
+        return summary
+
+    def seal(self) -> None:
+        """Nothing more is written, even by a `finish` that is still under way."""
+        self._is_sealed = True
+
+    def _log(self, lines: Sequence[tuple[int, str]]) -> None:
+        for level, line in lines:
+            # Every worker logs the same lines when it starts.
+            if line not in self._logged and len(self._logged) < MOST_LOG_LINES:
+                self._logged.add(line)
+                log.log(level, "%s", line)
+
+    def _add_outcome(self, name: str, outcome: LedgerEntry | Failure) -> None:
+        self._unsaved = True
+        if isinstance(outcome, Failure):
+            log.warning("%s failed: %s (%s)", name, outcome.detail.rstrip("."), outcome.reason)
+            source = self._pending[name].source
+            self._pending[name] = Pending(source, "failed", outcome.reason, outcome.detail)
+        else:
+            self._done[name] = outcome
+            self._devices.add(outcome.settings.get("device"))
+            del self._pending[name]
+
+    def _state(self) -> OutputState:
+        ledger = Ledger(self._done, self._pending, self._applied.ledger.input_gone)
+        return replace(self._applied, ledger=ledger)
+
+    def _save(self) -> None:
+        start = time.monotonic()
+        try:
+            self._impatient_writer().publish(self._state())
+            self._unsaved = False
+        except RefusedError:
+            raise
+        except StorageError as error:
+            log.debug("the ledger will be saved later: %s", error)
+        now = time.monotonic()
+        self._save_at = now + max(SAVE_SECONDS, (now - start) / SAVE_SHARE)
+
+    def _summarize(self, state: OutputState, stop: BaseException | None) -> Summary:
+        summary, plan = summarize(state), self._plan
+        processed = sum(shard.name in state.ledger.done for shard in plan.todo)
+        complete = processed == len(plan.todo) and not plan.absent and not stop
+        wall = time.time() - self._record.started_at
+        return replace(
+            summary,
+            shards={**summary.shards, "processed": processed},
+            this_run={**self._totals, **self._start_up, "seconds:wall": wall},
+            stopped=str(stop) if stop else None,
+            exit_status=0 if complete else 1,
+        )
+
+    def _final_record(self, summary: Summary, stop: BaseException | None) -> RunRecord:
+        outcome = "stopped" if stop else "failed" if summary.exit_status else "done"
+        workers = {"workers": self._most_workers, "devices": sorted(filter(None, self._devices))}
+        return replace(
+            self._record,
+            outcome="interrupted" if isinstance(stop, KeyboardInterrupt) else outcome,
+            cause=summary.stopped or "",
+            finished_at=time.time(),
+            hardware={**self._record.hardware, **workers},
+            totals=totals_of(summary),
+            seconds=summary.run_seconds,
+        )
+
+    def _impatient_writer(self) -> OutputWriter:
+        return self._writer(self._applied.output.with_patience(SAVE_PATIENCE_SECONDS))
+
+    def _writer(self, output: Output) -> OutputWriter:
+        claim = Claim(output, self._lease.number)
+
+        def guard() -> None:
+            if self._is_sealed:
+                raise LeaseError("the lease has been released")
+            claim.check()
+
+        return OutputWriter(output, guard)
+
+
+def _new_record(run: str, options: Execution, started_at: float) -> RunRecord:
+    driver = {
+        "host": socket.gethostname(),
+        "platform": platform.platform(),
+        "cores": usable_cores(),
+    }
+    values = without_secrets(options.model_dump(mode="json"))
+    return RunRecord(run, started_at, values, library_versions(*RUN_LIBRARIES), {"driver": driver})

@@ -1,0 +1,59 @@
+"""LLaDA2.0-Uni's tokenizer as an `EncoderSpec`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.model.source import ModelSource
+from pipeline.model.spec import ImageEncoder, LoadOptions
+from pipeline.resources import Resources
+
+
+@dataclass(frozen=True)
+class LladaSpec:
+    source: ModelSource
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def version(self) -> str:
+        return self.source.version
+
+    @property
+    def patch_size(self) -> int:
+        return self.source.config.patch_size
+
+    @property
+    def codebook_size(self) -> int:
+        return self.source.config.num_embeddings
+
+    def describe(self) -> dict[str, Any]:
+        return self.source.config.describe()
+
+    def digest(self) -> str:
+        self.source.check()
+        return self.source.digest()
+
+    def flops(self, grid: tuple[int, int]) -> float:
+        return self.source.config.flops(math.prod(grid))
+
+    @contextmanager
+    def load(self, resources: Resources, options: LoadOptions) -> Iterator[ImageEncoder]:
+        from pipeline.model.engine import Engine
+        from pipeline.model.torch_resources import use_resources
+
+        with use_resources(resources) as device:
+            yield Engine(
+                self.source,
+                device=device,
+                precision=options.precision,
+                token_budget=options.token_budget,
+                digest=options.digest,
+                compile=options.compile,
+            )

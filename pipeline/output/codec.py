@@ -1,0 +1,179 @@
+"""The fields that shardtok adds to samples: grids of ids, and packed sequences.
+
+A grid is two fields, `NAME.npy` and `NAME.json`. Its name is `[IMAGE.][VIEW.]tokens`. Views are
+spelled here as in the recipe: `[VIEW=]RULE[:SIDE]`.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipeline.errors import ShardError, UsageError
+from pipeline.shards.fields import npy_bytes, read_npy
+from pipeline.shards.sample import Sample
+
+if TYPE_CHECKING:
+    from pipeline.output.manifest import Manifest
+
+GRID = "tokens"
+CLIP_FIELDS = ("clip.json", "clip.image.npy", "clip.text.npy")
+"""The CLIP stage's score, and its two optional embeddings, after the image's prefix."""
+SEQUENCE_ARRAYS = ("input_ids", "segments", "parts")
+SEQUENCE_SOURCES = "sources.json"
+
+
+def image_prefix(field: str, is_unique: bool = True) -> str:
+    """`left.` for `left.jpg`, and nothing for `jpg`. Images that would share one keep all of it."""
+    return "".join(field.rpartition(".")[:2]) if is_unique else field + "."
+
+
+def grid_name(prefix: str, view_name: str = "") -> str:
+    return f"{prefix}{view_name}.{GRID}" if view_name else prefix + GRID
+
+
+def grid_field_names(name: str) -> tuple[str, str]:
+    return f"{name}.npy", f"{name}.json"
+
+
+def id_type(codebook_size: int | None) -> np.dtype[Any]:
+    return np.dtype("<u2" if codebook_size and codebook_size <= 1 << 16 else "<u4")
+
+
+def encode_grid(
+    name: str, ids: np.ndarray, geometry: Mapping[str, Any], codebook_size: int | None
+) -> dict[str, bytes]:
+    data = npy_bytes(np.asarray(ids, id_type(codebook_size))), json.dumps(geometry).encode()
+    return dict(zip(grid_field_names(name), data, strict=True))
+
+
+def grid_names(fields: Mapping[str, bytes]) -> list[str]:
+    """A `text.tokens.npy` that was copied from the input has no geometry, and is not among them."""
+    names = (field[:-4] for field in fields if f".{field}".endswith(f".{GRID}.npy"))
+    return [name for name in names if f"{name}.json" in fields]
+
+
+def read_array(fields: Mapping[str, bytes], name: str) -> np.ndarray:
+    """ValueError if the field is absent or malformed."""
+    try:
+        return read_npy(fields[f"{name}.npy"])
+    except Exception:  # NumPy's parser raises many types on a damaged header
+        raise ValueError(f"{name}.npy is not an array") from None
+
+
+def read_geometry(fields: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    """The sizes of a grid's image, and under `source` the input field that held it."""
+    return json.loads(fields[f"{name}.json"])
+
+
+@dataclass(frozen=True)
+class StoredGrid:
+    name: str
+    view: str
+    source: str
+    """The input's field."""
+    ids: np.ndarray
+
+
+def own_grids(fields: Mapping[str, bytes], views: Sequence[str]) -> list[StoredGrid]:
+    """The grids that a run with these views made. ValueError if one is malformed."""
+    grids = []
+    for name in grid_names(fields):
+        try:
+            source = str(read_geometry(fields, name)["source"])
+        except (ValueError, TypeError, KeyError):
+            continue
+        for view in views:
+            prefixes = image_prefix(source), image_prefix(source, is_unique=False)
+            if name.lower() in (grid_name(each, _view_name(view)).lower() for each in prefixes):
+                ids = read_array(fields, name)
+                if ids.ndim != 2 or ids.dtype.kind != "u" or not ids.size:
+                    raise ValueError(f"{name}.npy is not a grid of unsigned ids")
+                grids.append(StoredGrid(name, view, source, ids))
+                break
+    return grids
+
+
+def find_view(views: Sequence[str], wanted: str | None, output: str) -> str | None:
+    """The name of the view that is wanted, or of the only one; None if there are several."""
+    if wanted is None:
+        return _view_name(views[0]) if len(views) == 1 else None
+    for view in views:
+        if wanted in (view, _view_name(view), view.rpartition("=")[2]):
+            return _view_name(view)
+    raise UsageError(f"{output} has no view {wanted!r}. Choose one of: {', '.join(views)}.")
+
+
+def pick_view(fields: dict[str, bytes], view_name: str | None) -> dict[str, bytes]:
+    """The sample as if this view were the only one and had no name."""
+    if not view_name:
+        return fields
+    picked: dict[str, bytes] = {}
+    others, suffix = dict(fields), grid_name("", view_name)
+    for name in grid_names(fields):
+        data = [others.pop(field) for field in grid_field_names(name)]
+        if f".{name}".endswith(f".{suffix}"):
+            unnamed = grid_name(name.removesuffix(suffix))
+            picked.update(zip(grid_field_names(unnamed), data, strict=True))
+    return others | picked
+
+
+def _view_name(view: str) -> str:
+    return view.rpartition("=")[0]
+
+
+def count_grids(sample: Sample, manifest: Manifest) -> Counter[str]:
+    try:
+        grids = own_grids(sample.fields, manifest.recipe["views"])
+    except ValueError as error:
+        raise ShardError("bad_sample", f"sample {sample.key}: {error}") from None
+    for grid in grids:
+        if (codes := manifest.codebook_size) and (largest := int(grid.ids.max())) >= codes:
+            raise ShardError(
+                "id_range",
+                f"{sample.key}.{grid.name}.npy has the id {largest:,}, "
+                f"and the codebook has {codes:,} rows",
+            )
+    return Counter(written=1, tokens=sum(grid.ids.size for grid in grids))
+
+
+@dataclass(frozen=True)
+class PackedSequence:
+    input_ids: np.ndarray
+    segments: np.ndarray
+    """For each position: the number of its sample, from 1. Padding has 0."""
+    parts: np.ndarray
+    """Likewise, the number of its part of the layout."""
+    sources: Sequence[Mapping[str, Any]]
+    """For each sample: its `shard` and `key`, and its `start` and `length` in the sequence."""
+
+    def encode(self) -> dict[str, bytes]:
+        arrays = {f"{name}.npy": npy_bytes(getattr(self, name)) for name in SEQUENCE_ARRAYS}
+        return {**arrays, SEQUENCE_SOURCES: json.dumps(self.sources).encode()}
+
+    @classmethod
+    def decode(cls, fields: Mapping[str, bytes]) -> PackedSequence:
+        arrays = {name: read_array(fields, name) for name in SEQUENCE_ARRAYS}
+        return cls(**arrays, sources=json.loads(fields[SEQUENCE_SOURCES]))
+
+    @property
+    def counts(self) -> Counter[str]:
+        tokens = sum(source["length"] for source in self.sources)
+        padding = len(self.input_ids) - tokens
+        return Counter(written=len(self.sources), tokens=tokens, sequences=1, padding=padding)
+
+
+def count_sequence(sample: Sample, manifest: Manifest) -> Counter[str]:
+    try:
+        sequence = PackedSequence.decode(sample.fields)
+        length, counts = len(sequence.input_ids), sequence.counts
+    except (ValueError, TypeError, KeyError):
+        raise ShardError("bad_sample", f"sequence {sample.key} cannot be read") from None
+    if length != manifest.recipe["length"]:
+        raise ShardError("bad_sample", f"sequence {sample.key} has {length:,} ids")
+    return counts

@@ -1,0 +1,73 @@
+"""`_meta/dataset.json`, which says what an output is. Every command opens an output through it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pipeline.errors import NotFoundError, StorageError, UsageError
+from pipeline.output.kinds import KINDS
+from pipeline.output.layout import MANIFEST, Output
+from pipeline.output.records import digest, from_mapping
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    kind: str
+    input_root: str
+    recipe: Mapping[str, Any]
+    fingerprint: str
+    """Of the recipe as first stored. It is never computed again, as receipts are named by it."""
+    codebook_size: int | None = None
+    models: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """For each model of the recipe: its `name`, and the `version` that had this `digest`."""
+
+    @classmethod
+    def new(cls, kind: str, input_root: str, recipe: Mapping[str, Any], **more: Any) -> Manifest:
+        return cls(FORMAT, kind, input_root, recipe, digest(recipe), **more)
+
+    def continued_by(self, run: Manifest, input_root: str) -> Manifest:
+        """After a later run of the same recipe, which may have found its files elsewhere."""
+        return replace(self, input_root=input_root, models=run.models)
+
+
+def find_manifest(output: Output) -> Manifest | None:
+    """None for a folder that is no output yet."""
+    try:
+        values = json.loads(output.read(MANIFEST))
+        manifest = None if values["format"] > FORMAT else from_mapping(Manifest, values)
+    except NotFoundError:
+        return None
+    except StorageError as error:
+        raise UsageError(f"bad output: {error}") from None
+    except UsageError:
+        raise
+    except (ValueError, TypeError, KeyError):
+        raise UsageError(
+            f"{output}/{MANIFEST} is damaged. Restore it from a copy, or choose another output."
+        ) from None
+    if manifest is None:
+        raise UsageError(
+            f"{output} has format {values['format']}, and this release of shardtok knows "
+            f"formats up to {FORMAT}. Upgrade shardtok."
+        )
+    if manifest.kind not in KINDS:
+        raise UsageError(f"{output} is of the kind {manifest.kind!r}. Upgrade shardtok.")
+    return manifest
+
+
+def read_manifest(output: Output, *kinds: str) -> Manifest:
+    """Refuses a folder that is no output or, if `kinds` are given, of another kind."""
+    if (manifest := find_manifest(output)) is None:
+        raise UsageError(f"{output} is not an output of shardtok: it has no {MANIFEST}.")
+    if kinds and manifest.kind not in kinds:
+        commands = " or ".join(f"`shardtok {KINDS[kind].command}`" for kind in kinds)
+        raise UsageError(
+            f"{output} is an output of the kind {manifest.kind}. Pass one that {commands} wrote."
+        )
+    return manifest

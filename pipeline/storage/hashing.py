@@ -1,1 +1,0 @@
-from pipeline.storage.files import HashingReader as HashingReader

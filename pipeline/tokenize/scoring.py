@@ -1,0 +1,77 @@
+"""The worker's optional step before the encoder: CLIP's scores, and the filter on them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+
+from pipeline.clip.source import ClipSource
+from pipeline.clip.stage import ClipStage, Scored
+from pipeline.execution.attempt import Attempt
+from pipeline.execution.stats import ShardStats
+from pipeline.job.options import Job
+from pipeline.model.spec import ImageEncoder
+from pipeline.tokenize.batching import DeviceQueue, batch_within
+from pipeline.tokenize.preprocess import Prepared
+
+MOST_BATCH_BYTES = 128 << 20
+
+
+class Scorer:
+    def __init__(
+        self, job: Job, source: ClipSource, encoder: ImageEncoder, queue: DeviceQueue, cores: int
+    ) -> None:
+        self._encoder, self._threshold = encoder, job.min_clip_score
+        self._beside_gpu = source.kind == "openvino" and encoder.device.type == "cuda"
+        self._queue = DeviceQueue(1) if self._beside_gpu else queue
+        with encoder.running():
+            self._stage = ClipStage(
+                source,
+                labels=job.clip_labels,
+                template=job.clip_template,
+                embeddings=job.clip_embeddings,
+                device=str(encoder.device),
+                threads=cores,
+                precision=job.precision,
+            )
+        self.preprocess = self._stage.preprocess
+        self.details = {
+            "clip_" + name.removeprefix("clip_"): value
+            for name, value in self._stage.details.items()
+        }
+
+    def score_and_filter(self, samples: Iterable[Prepared], attempt: Attempt) -> Iterator[Prepared]:
+        """The samples that pass, with their new fields. Of several images the best one counts."""
+        batches = batch_within(
+            samples,
+            lambda sample: (len(sample.clip_pixels), sample.size),
+            (self._stage.batch_size, MOST_BATCH_BYTES),
+        )
+        for batch, (scored, seconds) in self._queue.map(self._score, batches, attempt.liveness):
+            attempt.stats.add_seconds("clip_beside" if self._beside_gpu else "clip", seconds)
+            results = iter(scored)
+            for sample in batch:
+                own = {prefix: next(results) for prefix in sample.clip_pixels}
+                if self._passes(sample.key, own.values(), attempt.stats):
+                    added = {p + name: data for p in own for name, data in own[p].fields.items()}
+                    yield replace(sample, fields={**sample.fields, **added}, clip_pixels={})
+
+    def _score(self, batch: Sequence[Prepared]) -> tuple[list[Scored], float]:
+        pixels = [each for sample in batch for each in sample.clip_pixels.values()]
+        captions = [sample.caption for sample in batch for _ in sample.clip_pixels]
+        with self._encoder.running(), nullcontext() if self._beside_gpu else self._encoder.lock:
+            start = time.perf_counter()
+            return self._stage.score(pixels, captions), time.perf_counter() - start
+
+    def _passes(self, key: str, scored: Iterable[Scored], stats: ShardStats) -> bool:
+        score = max((each.score for each in scored if each.score is not None), default=None)
+        if score is None:
+            stats.counts["no_caption"] += 1
+            return True
+        stats.histograms["clip_scores"][f"{round(score, 2) + 0.0:.2f}"] += 1
+        if self._threshold is not None and score < self._threshold:
+            stats.filter(key, "clip_score", score=score)
+            return False
+        return True

@@ -1,0 +1,100 @@
+"""The main job, as a task for the executor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING
+
+from pipeline.errors import StorageError, UsageError
+from pipeline.execution.driver import execute
+from pipeline.execution.task import Task
+from pipeline.job.options import Job
+from pipeline.job.recipe import recipe_of
+from pipeline.model.families import locate_encoder
+from pipeline.model.spec import EncoderSpec
+from pipeline.output.layout import Output
+from pipeline.output.manifest import Manifest, find_manifest
+from pipeline.output.runs import Progress
+from pipeline.output.summary import Summary
+from pipeline.shards.discover import find_inputs
+from pipeline.storage import Storage
+from pipeline.tokenize.preprocess import make_filters
+from pipeline.tokenize.worker import open_worker
+
+if TYPE_CHECKING:
+    from pipeline.clip.source import ClipSource
+
+RULES = 1
+"""Raise this when a change to decoding or sizing gives an ordinary image other pixels."""
+
+
+def run(job: Job, on_progress: Callable[[Progress], None] | None = None) -> Summary:
+    """Does what `shardtok run` does. Shards that failed are in the summary, and raise nothing.
+
+    A job that cannot start raises ShardtokError, whose `exit_status` is the command's.
+    """
+    return execute(tokenize_task(job), on_progress)
+
+
+def tokenize_task(job: Job, encoder: EncoderSpec | None = None, read_weights: bool = True) -> Task:
+    """`encoder` stands in for the job's model.
+
+    Without `read_weights`, the models are taken to be those that the output was written with.
+    """
+    output = Output.at(job.output, job.storage_options.get("output"))
+    input_storage = Storage(job.storage_options.get("input"))
+    inputs = find_inputs(job.input, input_storage)
+    stored = find_manifest(output)
+    encoder, clip = encoder or locate_encoder(job.model), _locate_clip(job)
+    located: dict[str, EncoderSpec | ClipSource] = {"model": encoder}
+    if clip:
+        located["clip"] = clip
+    models = {role: _identify(role, each, stored, read_weights) for role, each in located.items()}
+    recipe = _recipe(job, encoder, {role: model["digest"] for role, model in models.items()})
+    return Task(
+        output=output,
+        manifest=Manifest.new(
+            "tokens", inputs.root, recipe, codebook_size=encoder.codebook_size, models=models
+        ),
+        inputs=inputs,
+        input_storage=input_storage,
+        open_worker=partial(open_worker, job, encoder, models["model"]["digest"], clip),
+        options=job,
+        wants_gpu=True,
+        input_root=job.input_root,
+        paths={f"--{role}": each.name for role, each in located.items() if each.name[:1] == "/"},
+    )
+
+
+def _recipe(job: Job, encoder: EncoderSpec, digests: Mapping[str, str]) -> dict[str, object]:
+    resolved = {
+        "weights": digests["model"],
+        "model_config": encoder.describe(),
+        "clip": digests.get("clip"),
+        **{key: value for each in make_filters(job) for key, value in each.recipe.items()},
+    }
+    return {"rules": RULES, **recipe_of(job, resolved)}
+
+
+def _locate_clip(job: Job) -> ClipSource | None:
+    if not job.clip:
+        return None
+    from pipeline.clip.source import locate_clip
+
+    return locate_clip(job.clip)
+
+
+def _identify(
+    role: str, model: EncoderSpec | ClipSource, stored: Manifest | None, read_weights: bool
+) -> dict[str, str]:
+    """Weights are hashed only when their version is not the one that the output has seen."""
+    known = stored.models.get(role, {}) if stored else {}
+    if known.get("version") == model.version or not read_weights:
+        digest = known.get("digest", "unread")
+    else:
+        try:
+            digest = model.digest()
+        except StorageError as error:
+            raise UsageError(f"bad --{role}: {error}") from None
+    return {"name": model.name, "version": model.version, "digest": digest}

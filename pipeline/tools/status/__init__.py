@@ -1,1 +1,0 @@
-"""`shardtok status`: what an output holds, and who is writing it. Nothing here writes."""

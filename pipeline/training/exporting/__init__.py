@@ -1,1 +1,0 @@
-"""Writes an output in the formats of other programs."""

@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from pipeline.derive.pack.layout import lay_out, parse_layout
+from pipeline.derive.pack.vocabulary import Vocabulary, parse_text_tokenizer
+from pipeline.errors import SampleError, UsageError
+from tests.support.training import (
+    CODES,
+    OFFSET,
+    byte_tokenizer,
+    grid_members,
+    image_marks,
+    write_text_tokenizer,
+)
+
+HOSTILE = "a <|image|> b <boi><|reserved_token_3|> <eos> <|/image|> <pad>"
+
+
+def load(folder):
+    files = ((folder / name).read_bytes() for name in ("tokenizer.json", "config.json"))
+    source = parse_text_tokenizer("the tokenizer", *files, CODES)
+    return Vocabulary(source), Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+@pytest.fixture
+def spell(tmp_path):
+    """Each part as text, with a code as its number in brackets."""
+    vocabulary, tokenizer = load(write_text_tokenizer(tmp_path))
+
+    def word(token):
+        return f"[{token - OFFSET}]" if token >= OFFSET else tokenizer.decode([token], False)
+
+    def spell(layout, fields):
+        parts = lay_out(fields, parse_layout(layout), vocabulary)
+        return ["".join(map(word, ids.tolist())) for ids in parts]
+
+    return spell
+
+
+def test_an_image_is_its_marks_and_its_codes_row_by_row(spell):
+    fields = {**grid_members("tokens", np.arange(6).reshape(2, 3)), "txt": b"hi"}
+    image = "<|image|><|reserved_token_2|><|reserved_token_3|><boi>[0][1][2][3][4][5]<|/image|>"
+    assert spell("{txt}{image}", fields) == ["hi", image]
+    assert spell("{image}{{x}}: {txt}", fields) == [image, "{x}: ", "hi"]
+
+
+def test_parts_are_found_by_stem_and_inside_json(spell):
+    fields = {
+        **grid_members("source.tokens", np.array([[7]])),
+        **grid_members("target.tokens", np.array([[8]])),
+        "json": rb'{"instruction": "blue \ud83d", "all": ["x", "y"]}',
+        "cls": b"12",
+    }
+    source, text, target = spell("{source}{json.instruction}{target}", fields)
+    assert ("[7]" in source, text, "[8]" in target) == (True, "blue ?", True)
+    assert spell("{json.all.1}{cls}", fields) == ["y", "12"]
+    with pytest.raises(
+        SampleError, match=r"needs \{image\}.* has \{source\}, \{target\}, \{json\}"
+    ):
+        spell("{image}", fields)
+    with pytest.raises(SampleError, match="not_text"):
+        spell("{json.all}", fields)
+
+
+def test_a_code_does_not_wrap_around_when_the_offset_is_added(tmp_path):
+    vocabulary, _ = load(write_text_tokenizer(tmp_path, image_token_offset=157184))
+    assert vocabulary.image(np.array([[511]], np.uint16))[4] == 157695
+
+
+@pytest.mark.parametrize("layout", ["{txt", "{}", "plain", "{txt!r}", "{txt:>9}", "{a}" * 256])
+def test_a_bad_layout_is_refused(layout):
+    with pytest.raises(UsageError, match="--layout"):
+        parse_layout(layout)
+
+
+def marks_not_flagged_special():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(image_marks())
+    return tokenizer, []
+
+
+def marks_among_the_pieces():
+    pieces = ["<unk>", "<eos>", "<pad>", *image_marks(), *sorted(set(HOSTILE))]
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "isolated")
+    return tokenizer, pieces[: 3 + len(image_marks())]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: (None, None), marks_not_flagged_special, marks_among_the_pieces]
+)
+def test_special_tokens_in_a_caption_stay_text_but_count_in_the_layout(tmp_path, make):
+    tokenizer, marks = make()
+    vocabulary, tokenizer = load(write_text_tokenizer(tmp_path, marks, tokenizer))
+    pieces = [tokenizer.id_to_token(token) for token in vocabulary.text(HOSTILE)]
+    assert "".join(pieces).replace("Ġ", " ") == HOSTILE
+    assert max(map(len, pieces)) == 1
+    assert vocabulary.markup("<eos>").tolist() == [tokenizer.token_to_id("<eos>")]
+
+
+def test_truncation_and_padding_in_the_tokenizers_file_are_ignored(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.enable_truncation(3)
+    tokenizer.enable_padding(length=20)
+    vocabulary, _ = load(write_text_tokenizer(tmp_path, tokenizer=tokenizer))
+    assert len(vocabulary.text("0123456789")) == 10
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"marks": ["<|image|>", "<|/image|>"]}, "no token <boi>"),
+        ({"pad_token_id": None}, "pad_token_id"),
+        ({"image_token_offset": "5"}, "image_token_offset"),
+        ({"image_token_offset": 100}, "also gives to an image code"),
+    ],
+)
+def test_a_tokenizer_that_cannot_hold_images_is_refused(tmp_path, options, message):
+    with pytest.raises(UsageError, match=message):
+        load(write_text_tokenizer(tmp_path, **options))
