@@ -1,4 +1,4 @@
-"""Which column of a caption file names the image, and which holds the caption."""
+"""What all formats of caption files share: their columns, their limits and their errors."""
 
 from __future__ import annotations
 
@@ -7,6 +7,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pipeline.images.decode import is_image_field
+from pipeline.tools.ingest.options import IngestOptions
+from pipeline.wording import size, some
+
+MAX_TEXT_BYTES = 16_000_000
+"""Of one caption, one .txt file or one conversation."""
+MAX_FILE_BYTES = 4_000_000_000
+"""Of one caption file, and of all .txt files together. They are held in memory."""
 
 # Within each, a later pattern counts only where the earlier ones match nothing.
 IMAGE_HEADINGS = (
@@ -29,17 +36,25 @@ class NoCaptionsError(CaptionError):
 
 
 @dataclass(frozen=True)
-class CaptionOptions:
-    image_column: str | None = None
-    caption_column: str | None = None
-    encoding: str | None = None
-    caption_per_line: bool = False
-
-
-@dataclass(frozen=True)
 class Columns:
     image: int
     captions: tuple[int, ...]  # several for caption_1, caption_2 and so on
+
+
+def check_text_size(count: int, what: str) -> None:
+    if count > MAX_TEXT_BYTES:
+        raise CaptionError(
+            f"has {size(count)} in {what}, and the limit is {size(MAX_TEXT_BYTES)}. "
+            "Shorten or remove it"
+        )
+
+
+def check_file_size(count: int) -> None:
+    if count > MAX_FILE_BYTES:
+        raise CaptionError(
+            f"has over {size(MAX_FILE_BYTES)} of captions, which is the limit. "
+            "Split it, and ingest each part into a folder of its own"
+        )
 
 
 def fold_heading(heading: str) -> str:
@@ -56,29 +71,38 @@ def names_an_image(cell: str) -> bool:
     return "." in cell and is_image_field(image_name(cell))
 
 
-def count_known(headings: Sequence[str], options: CaptionOptions) -> int:
+def count_known(headings: Sequence[str], options: IngestOptions) -> int:
     """How many of the two columns these headings have: 0, 1 or 2."""
     images = _matching(headings, options.image_column, IMAGE_HEADINGS)
     captions = _matching(headings, options.caption_column, CAPTION_HEADINGS)
     return bool(images) + bool(captions)
 
 
-def choose_columns(headings: Sequence[str], options: CaptionOptions) -> Columns:
+def choose_columns(headings: Sequence[str], options: IngestOptions) -> Columns:
+    captions = _find_captions(headings, options)
     images = _matching(headings, options.image_column, IMAGE_HEADINGS)
-    captions = _matching(headings, options.caption_column, CAPTION_HEADINGS)
     images = images or _numbered(options.image_column, len(headings))
-    captions = captions or _numbered(options.caption_column, len(headings))
-    if not captions and not options.caption_column:
-        raise NoCaptionsError(_unclear("caption", headings, [], None))
     if not options.image_column:
         images = [index for index in images if index not in captions]
     if len(images) != 1:
         raise CaptionError(_unclear("image", headings, images, options.image_column))
+    return Columns(images[0], choose_captions(headings, options))
+
+
+def choose_captions(headings: Sequence[str], options: IngestOptions) -> tuple[int, ...]:
+    captions = _find_captions(headings, options)
     folded = [fold_heading(headings[index]) for index in captions]
     is_series = len({name.rstrip("0123456789") for name in folded}) == 1
     if not is_series or len(set(folded)) < len(folded):
         raise CaptionError(_unclear("caption", headings, captions, options.caption_column))
-    return Columns(images[0], tuple(captions))
+    return tuple(captions)
+
+
+def _find_captions(headings: Sequence[str], options: IngestOptions) -> list[int]:
+    captions = _matching(headings, options.caption_column, CAPTION_HEADINGS)
+    if not captions and not options.caption_column:
+        raise NoCaptionsError(_unclear("caption", headings, [], None))
+    return captions or _numbered(options.caption_column, len(headings))
 
 
 def _matching(headings: Sequence[str], asked: str | None, patterns: Iterable[str]) -> list[int]:
@@ -99,7 +123,7 @@ def _numbered(asked: str | None, width: int) -> list[int]:
 
 def _unclear(role: str, headings: Sequence[str], found: list[int], asked: str | None) -> str:
     def listed(names: Iterable[str]) -> str:
-        return ", ".join(repr(name[:40]) for name in names)
+        return some([repr(name[:40]) for name in names], 50)
 
     advice = f"Give its name or its number with --{role}-column"
     if found:

@@ -6,21 +6,27 @@ import hashlib
 import json
 import posixpath
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from pipeline.errors import RefusedError, SampleError, StorageError, UsageError
 from pipeline.images.containers import find_format
+from pipeline.shards.webdataset import SHARD_SUFFIX
 from pipeline.shards.write import ShardWriter, shard_bytes
-from pipeline.storage import Storage, below, join, normalize, redact
-from pipeline.tools.ingest.columns import CaptionOptions
-from pipeline.tools.ingest.destination import RECORD, claim_output
-from pipeline.tools.ingest.inventory import Inventory, Progress, take_inventory
-from pipeline.tools.ingest.sources import Source, open_source
+from pipeline.storage import Storage, below, is_leftover, join, normalize, redact
+from pipeline.tools.ingest.inventory import OnProgress, PlannedSample, take_inventory
+from pipeline.tools.ingest.options import IngestOptions
+from pipeline.tools.ingest.source import ImageSource, open_source
 
+RECORD = "_meta/ingest.json"
+"""By this, a later run knows the tars in the output as its own."""
+FORMAT = 1
 USUAL_EXTENSIONS = {"jpeg": "jpg", "jpe": "jpg", "jfif": "jpg"}
+
+Shards = dict[str, range]
+"""The numbers of each shard's samples."""
 
 
 @dataclass(frozen=True)
@@ -29,76 +35,38 @@ class Ingested:
     shards: int
     shards_written: int  # by this run
     samples: int
-    lists: dict[str, list[str]]  # missing, uncaptioned, too_large and ignored names
-
-
-@dataclass(frozen=True, slots=True)
-class _Sample:
-    number: int
-    image: str
-    captions: list[str]
-
-    @property
-    def key(self) -> str:
-        return f"{self.number:09d}"
-
-    def text_fields(self) -> dict[str, bytes]:
-        # A name that is not UTF-8 holds lone surrogates, which become JSON escapes here.
-        details = {"original_name": self.image, "captions": self.captions}
-        encoded = json.dumps(details, ensure_ascii=False).encode(errors="backslashreplace")
-        caption = {"txt": self.captions[0].encode()} if self.captions else {}
-        return {**caption, "json": encoded}
+    text_only: int
+    lists: dict[str, list[str]]  # as in `Inventory`
 
 
 def ingest_images(
     images: str,
     output: str,
     *,
-    caption_files: Sequence[str] = (),
-    options: CaptionOptions | None = None,
-    shard_size: int = 1000,
-    max_member_bytes: int = 256_000_000,
-    skip_uncaptioned: bool = False,
-    overwrite: bool = False,
-    progress: Progress = lambda done, total, note: None,
+    progress: OnProgress = lambda done, total, note: None,
+    **flags: Any,
 ) -> Ingested:
-    storage, output, options = Storage(), normalize(output), options or CaptionOptions()
-    _check_encoding(options.encoding)
+    """`flags` are those of `IngestOptions`."""
+    storage, output, options = Storage(), normalize(output), IngestOptions(**flags)
     with ExitStack() as opened:
         try:
             source = opened.enter_context(open_source(storage, normalize(images)))
-            inventory = take_inventory(storage, source, caption_files, options, progress)
-            lists = _list_oddities(source, inventory, output, max_member_bytes)
-            samples = _choose_samples(inventory, lists, skip_uncaptioned)
-            shards = _plan_shards(samples, shard_size)
-            record = _describe_plan(source, shards) | lists
-            finished = claim_output(storage, output, record, overwrite=overwrite)
+            inventory = take_inventory(storage, source, options, progress)
+            samples, lists = inventory.samples, inventory.lists
+            lists["ignored"] = [
+                name for name in lists["ignored"] if not _is_ours(source.files[name].url, output)
+            ]
+            shards = _plan_shards(len(samples), options.shard_size)
+            record = _describe_plan(source, samples, shards) | lists
+            finished = _claim_output(storage, output, record, overwrite=options.overwrite)
         except StorageError as error:
             raise UsageError(str(error)) from None
         to_do = {name: shard for name, shard in shards.items() if name not in finished}
-        for sample in _write_shards(storage, source, to_do, output):
-            done = sample.number + 1
-            progress(done, len(samples), f"{done:,} of {len(samples):,} images")
-    return Ingested(redact(output), len(shards), len(to_do), len(samples), lists)
-
-
-def _check_encoding(encoding: str | None) -> None:
-    try:
-        "a".encode(encoding or "utf-8")
-    except LookupError:
-        raise UsageError(f"--encoding {encoding} is unknown. Try cp1252 or shift_jis.") from None
-
-
-def _list_oddities(
-    source: Source, inventory: Inventory, output: str, max_member_bytes: int
-) -> dict[str, list[str]]:
-    files = source.files
-    return {
-        "missing": inventory.missing,
-        "uncaptioned": [name for name, texts in inventory.captions.items() if not texts],
-        "too_large": [name for name in inventory.captions if files[name].size > max_member_bytes],
-        "ignored": [name for name in inventory.ignored if not _is_ours(files[name].url, output)],
-    }
+        noun = "conversations" if "incomplete" in lists else "images"
+        for number in _write_shards(storage, source, samples, to_do, output):
+            progress(number + 1, len(samples), f"{number + 1:,} of {len(samples):,} {noun}")
+    text_only = sum(not sample.images for sample in samples)
+    return Ingested(redact(output), len(shards), len(to_do), len(samples), text_only, lists)
 
 
 def _is_ours(url: str, output: str) -> bool:
@@ -107,55 +75,97 @@ def _is_ours(url: str, output: str) -> bool:
     return path is not None and (path == RECORD or path.endswith(".tar"))
 
 
-def _choose_samples(
-    inventory: Inventory, lists: dict[str, list[str]], skip_uncaptioned: bool
-) -> list[_Sample]:
-    left_out = {*lists["too_large"], *(lists["uncaptioned"] if skip_uncaptioned else ())}
-    kept = [name for name in inventory.captions if name not in left_out]
-    if not kept:
-        raise UsageError(
-            f"No image is left: {len(lists['uncaptioned']):,} have no caption, and "
-            f"{len(lists['too_large']):,} are too large. Drop --skip-uncaptioned, or raise "
-            "--max-member-mb."
-        )
-    return [_Sample(number, name, inventory.captions[name]) for number, name in enumerate(kept)]
-
-
-def _plan_shards(samples: list[_Sample], shard_size: int) -> dict[str, list[_Sample]]:
-    starts = range(0, len(samples), shard_size)
+def _plan_shards(samples: int, shard_size: int) -> Shards:
+    starts = range(0, samples, shard_size)
     digits = max(5, len(str(len(starts) - 1)))
     return {
-        f"{number:0{digits}d}.tar": samples[start : start + shard_size]
+        f"{number:0{digits}d}.tar": range(start, min(samples, start + shard_size))
         for number, start in enumerate(starts)
     }
 
 
-def _describe_plan(source: Source, shards: dict[str, list[_Sample]]) -> dict[str, object]:
+def _describe_plan(
+    source: ImageSource, samples: list[PlannedSample], shards: Shards
+) -> dict[str, object]:
     """Each shard's size, and a digest of all that decides their bytes. No image is read."""
     digest = hashlib.sha256()
     sizes = {}
-    for name, samples in shards.items():
+    for name, numbers in shards.items():
         members = []
-        for sample in samples:
-            entry, fields = source.files[sample.image], sample.text_fields()
-            digest.update(f"{name} {entry.size} {entry.version}".encode() + fields["json"])
-            members += [entry.size, *map(len, fields.values())]
+        for sample in samples[numbers.start : numbers.stop]:
+            entries = [source.files[image] for image in sample.images.values()]
+            versions = "".join(f" {entry.size} {entry.version}" for entry in entries)
+            digest.update(f"{name}{versions}".encode() + sample.json)
+            members += [
+                *(entry.size for entry in entries),
+                *map(len, sample.text_fields().values()),
+            ]
         sizes[name] = shard_bytes(members)
     return {"fingerprint": digest.hexdigest(), "shards": sizes}
 
 
+def _claim_output(
+    storage: Storage, output: str, record: dict[str, Any], *, overwrite: bool
+) -> set[str]:
+    """Readies the folder for the record's shards, and returns those that are there already.
+
+    Old tars go before the new record comes, and that comes before new tars. So wherever a run
+    stops, the tars are those of one record and no sample is there twice.
+    """
+    if storage.stat(output):
+        raise UsageError(f"{redact(output)} is a file. Give --output a folder.")
+    listed = storage.list(output)
+    earlier = _read_record(storage, output) if RECORD in listed else {}
+    tars = {name for name in listed if SHARD_SUFFIX.search(name)}
+    sizes = earlier.get("shards", {})
+    if foreign := sorted(name for name in tars if sizes.get(name) != listed[name].size):
+        raise UsageError(
+            f"{redact(output)} holds {foreign[0]}, which is not as ingest wrote it. "
+            "Choose another --output, or move that file away."
+        )
+    if tars and earlier.get("fingerprint") != record["fingerprint"]:
+        if not overwrite:
+            raise UsageError(
+                f"{redact(output)} holds shards of other images, captions or options. "
+                "Choose another --output, or replace them with --overwrite."
+            )
+        while tars:
+            storage.remove(join(output, tars.pop()))
+    for name in filter(is_leftover, listed):
+        storage.remove(join(output, name))
+    storage.put(join(output, RECORD), json.dumps({"format": FORMAT, **record}, indent=1).encode())
+    return tars
+
+
+def _read_record(storage: Storage, output: str) -> dict[str, Any]:
+    url = join(output, RECORD)
+    try:
+        record = json.loads(storage.read(url))
+    except (RecursionError, ValueError):
+        record = None
+    is_ours = isinstance(record, dict) and record.get("format") == FORMAT
+    if not is_ours or not isinstance(record.get("shards"), dict):
+        raise UsageError(
+            f"{redact(url)} is damaged, or from a newer shardtok. Choose another --output."
+        )
+    return record
+
+
 def _write_shards(
-    storage: Storage, source: Source, shards: dict[str, list[_Sample]], output: str
-) -> Iterator[_Sample]:
-    """Yields each sample as it is written. A shard appears whole or not at all."""
-    images = source.read_ahead(sample.image for samples in shards.values() for sample in samples)
-    for name, samples in shards.items():
+    storage: Storage, source: ImageSource, samples: list[PlannedSample], shards: Shards, output: str
+) -> Iterator[int]:
+    """Yields each sample's number as it is written. A shard appears whole or not at all."""
+    to_write = (samples[number] for numbers in shards.values() for number in numbers)
+    images = source.read_ahead(image for sample in to_write for image in sample.images.values())
+    for name, numbers in shards.items():
         with _spool() as spool:
             with ShardWriter(spool) as writer:
-                for sample, data in zip(samples, images, strict=False):
-                    field = _image_field(sample.image, data)
-                    writer.add(sample.key, {field: data, **sample.text_fields()})
-                    yield sample
+                for number in numbers:
+                    key, sample = f"{number:09d}", samples[number]
+                    for (prefix, image), data in zip(sample.images.items(), images, strict=False):
+                        writer.add(key, {prefix + _image_field(image, data): data})
+                    writer.add(key, sample.text_fields())
+                    yield number
             storage.put(join(output, name), spool)
 
 

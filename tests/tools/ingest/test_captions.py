@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.tools.ingest.captions import read_caption_file, read_sidecar
-from pipeline.tools.ingest.columns import CaptionError, CaptionOptions
+from pipeline.tools.ingest.columns import CaptionError
+from pipeline.tools.ingest.options import IngestOptions
 
 ROWS = [
     ("a.jpg", "A dog runs, fast; far | away."),
@@ -25,7 +26,7 @@ NAMES = list(CAPTIONS)
 
 def read(data, **options):
     data = data.encode() if isinstance(data, str) else data
-    return read_caption_file(io.BytesIO(data), CaptionOptions(**options))
+    return read_caption_file(io.BytesIO(data), len(data), IngestOptions(**options))
 
 
 def lines(template, header=""):
@@ -190,6 +191,8 @@ def test_an_ambiguous_file_gets_a_message_and_flags_settle_it(data, cause, optio
         (json.dumps({**COCO, "images": [{"id": 0}]}), "COCO's layout"),
         (json.dumps({**COCO, "images": [{"id": 0, "file_name": n} for n in NAMES]}), "one id"),
         (parquet(file=["a.jpg"], text=["x"])[:-20], "damaged Parquet"),
+        ("[" * 100_000, "levels deep"),
+        ('{"file": "a.jpg", "text": ' + "1" * 5000 + "}", "thousands of digits"),
         (b"PK\3\4 and so on", "spreadsheet"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
@@ -199,7 +202,40 @@ def test_a_faulty_file_gets_its_cause(data, cause):
         read(data)
 
 
+def test_a_given_encoding_is_obeyed_though_the_bytes_are_valid_utf8():
+    data = "一只小猫".encode("gbk")
+    assert read_sidecar(data, IngestOptions(encoding="gbk")) == ["一只小猫"]
+    assert read(b"a.jpg\t" + data, encoding="gbk") == {"a.jpg": ["一只小猫"]}
+    assert read("a.jpg\tcafé".encode("utf-8-sig"), encoding="gbk") == {"a.jpg": ["café"]}
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a"])
+def test_a_mapping_may_hold_an_object_for_each_image(name):
+    data = json.dumps({name: {"caption": "a cat", "tags": "cat"}, "b": {"tags": "dog"}})
+    assert read(data) == {name: ["a cat"], "b": []}
+    assert read(data, caption_column="tags") == {name: ["cat"], "b": ["dog"]}
+    with pytest.raises(CaptionError, match="its columns are 'blip'"):
+        read(json.dumps({name: {"blip": "a cat"}}))
+
+
+def test_what_is_past_a_limit_is_refused(monkeypatch):
+    monkeypatch.setattr("pipeline.tools.ingest.columns.MAX_TEXT_BYTES", 1000)
+    monkeypatch.setattr("pipeline.tools.ingest.columns.MAX_FILE_BYTES", 10_000)
+    assert read("a.jpg\t" + "é" * 500) == {"a.jpg": ["é" * 500]}
+    with pytest.raises(CaptionError, match=r"in a caption of a\.jpg, and the limit is 1 kB"):
+        read("a.jpg\t" + "é" * 501)
+    for data in (
+        "a.jpg\tcat\n" * 1001,
+        parquet(file=["a.jpg"] * 20, text=["x" * 1000] * 20),
+        parquet(file=["a.jpg"], text=["x" * 20_000]),
+    ):
+        with pytest.raises(CaptionError, match="over 10 kB of captions"):
+            read(data)
+    with_images = parquet(image=[{"path": "a.jpg", "bytes": bytes(20_000)}], text=["cat"])
+    assert read(with_images) == {"a.jpg": ["cat"]}
+
+
 def test_a_text_file_is_one_caption_unless_each_line_is():
     data = "one\r\n\r\ntwo\u2028three\r\n".encode("utf-16")
-    assert read_sidecar(data, CaptionOptions()) == ["one\n\ntwo\u2028three"]
-    assert read_sidecar(data, CaptionOptions(caption_per_line=True)) == ["one", "two\u2028three"]
+    assert read_sidecar(data, IngestOptions()) == ["one\n\ntwo\u2028three"]
+    assert read_sidecar(data, IngestOptions(caption_per_line=True)) == ["one", "two\u2028three"]

@@ -6,12 +6,15 @@ import random
 import resource
 import zipfile
 
+import fsspec.config
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from pipeline.errors import ReplacedError, UsageError
 from pipeline.storage import Storage
 from pipeline.tools.ingest.sharding import ingest_images
-from tests.support.commands import shardtok
+from tests.support.commands import shardtok, shardtok_here
 from tests.support.corpus import image_bytes, read_samples, shard_bytes, write_tar
 from tests.support.pictures import run_capped
 
@@ -109,7 +112,7 @@ def test_the_command_names_what_is_missing_and_exits_2_for_a_faulty_file(photos,
 def test_several_captions_are_all_kept_and_the_first_is_the_text(photos, out, tmp_path):
     write_folder(tmp_path, {"1.tsv": b"c.jpg#0\tone\nc.jpg#1\ttwo\n", "2.tsv": b"b/c.jpg\tthree\n"})
     files = [str(tmp_path / "1.tsv"), str(tmp_path / "2.tsv")]
-    result = ingest_images(photos, out, caption_files=files, skip_uncaptioned=True)
+    result = ingest_images(photos, out, captions=files, skip_uncaptioned=True)
     assert captions_in(out) == {"b/c.jpg": ["one", "two", "three"]}
     assert samples_in(out)[0].fields["txt"] == b"one"
     assert result.lists["uncaptioned"] == ["a.jpg", "a.png", "b/v1.2 é.JPEG"]
@@ -122,6 +125,61 @@ def test_each_folders_metadata_file_is_found(tmp_path, out):
     files["test/metadata.csv"] = b"scan,label\n0.jpg,7"
     ingest_images(write_folder(tmp_path / "set", files), out)
     assert captions_in(out) == {"test/0.jpg": [], "train/0.jpg": ["one"], "val/0.jpg": ["two"]}
+
+
+@pytest.mark.parametrize("top", ["", "set/"])
+@pytest.mark.parametrize("name", ["0.jpg", "./0.jpg"])
+def test_a_metadata_file_captions_no_image_outside_its_folder(tmp_path, out, top, name):
+    files = {f"{top}{split}/0.jpg": b"x" for split in ("train", "train2", "val")}
+    files[f"{top}test/metadata.csv"] = f"file_name,text\n{name},test".encode()
+    files[f"{top}train/metadata.csv"] = f"file_name,text\n{name},train".encode()
+    result = ingest_images(write_zip(tmp_path / "z.zip", files), out)
+    assert list(captions_in(out).values()) == [["train"], [], []]
+    assert result.lists["missing"] == [f"{top}test/0.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("case", "flags", "captions", "missing"),
+    [
+        ("gbk", ["--encoding", "gbk"], {"a.jpg": ["一只小猫"]}, []),
+        ("splits", [], {"train/0.jpg": ["train caption"]}, ["test/0.jpg"]),
+        ("mapping", ["--captions", "mapping.json"], {"a.jpg": ["a cat"]}, []),
+    ],
+)
+def test_the_reported_cases_are_read_right(
+    shared, out, monkeypatch, case, flags, captions, missing
+):
+    monkeypatch.chdir(shared / "inputs/ingest")
+    done = shardtok_here("ingest", case, "--output", out, *flags, "--json")
+    assert (captions_in(out), done.json["missing"]) == (captions, missing)
+
+
+def test_a_signature_or_a_line_break_in_a_name_reaches_no_record_or_line(photos, out, tmp_path):
+    names = ["a.jpg", "https://me:f00d@host/a b.jpg?sig=f00d", "x\nSamples: 9.jpg"]
+    file = tmp_path / "captions.json"
+    file.write_text(json.dumps([{"file": name, "text": "cat"} for name in names]))
+    printed = shardtok_here("ingest", photos, "--output", out, "--captions", file).stdout
+    assert "Missing images: 2\n  https://host/a b.jpg\n  x\\nSamples: 9.jpg\n" in printed
+    assert "f00d" not in (out / "_meta/ingest.json").read_text()
+
+
+def test_captions_past_a_limit_are_refused_before_they_are_read(tmp_path, out):
+    folder = write_folder(tmp_path / "large", {"a.jpg": b"x", "a.txt": b"", "c.csv": b""})
+    os.truncate(folder / "a.txt", 2_000_000_000)
+    os.truncate(folder / "c.csv", 4_000_000_001)
+    shared_by_many = pyarrow.DictionaryArray.from_arrays([0] * 100, ["x" * 16_000_001])
+    table = pyarrow.table({"file": ["a.jpg"] * 100, "text": shared_by_many})
+    pyarrow.parquet.write_table(table, folder / "c.parquet", store_schema=False)
+    work = """
+        for captions in (), *sys.argv[3:]:
+            try:
+                ingest_images(*sys.argv[1:3], captions=captions)
+            except ValueError as error:
+                print("limit" in str(error))
+    """
+    setup = "import pyarrow.parquet; from pipeline.tools.ingest.sharding import ingest_images"
+    files = folder / "c.csv", folder / "c.parquet"
+    assert run_capped(setup, work, 1300, folder, out, *files) == ["True"] * 3
 
 
 @pytest.mark.parametrize(
@@ -145,9 +203,18 @@ def test_remote_folders_and_zips_give_the_same_bytes(photos, out, tmp_path, s3):
         assert ingest_images(f"{s3}/{source}", f"{s3}/from-{source}").shards_written == 0
 
 
+def test_a_remote_zip_takes_one_request_for_each_image(out, tmp_path, s3, proxy, monkeypatch):
+    files = {f"{number}.jpg": random.Random(number).randbytes(50_000) for number in range(40)}
+    Storage().put(f"{s3}/z.zip", write_zip(tmp_path / "z.zip", files).read_bytes())
+    monkeypatch.setitem(fsspec.config.conf, "s3", proxy.options["input"])
+    ingest_images(f"{s3}/z.zip", out)
+    assert [sample.fields["jpg"] for sample in samples_in(out)] == [files[n] for n in sorted(files)]
+    assert 40 < len(proxy.requests) <= 45
+
+
 def test_a_caption_file_may_lie_inside_the_zip_and_name_files_without_extensions(tmp_path, out):
     files = {"0_123": FILES["a.png"], "LICENSE": b"text", "cc.tsv": b"title\tfilepath\nhi\t0_123"}
-    result = ingest_images(write_zip(tmp_path / "z.zip", files), out, caption_files=["cc.tsv"])
+    result = ingest_images(write_zip(tmp_path / "z.zip", files), out, captions=["cc.tsv"])
     assert [list(sample.fields) for sample in samples_in(out)] == [["png", "txt", "json"]]
     assert result.lists["ignored"] == ["LICENSE"]
 
@@ -225,7 +292,7 @@ def test_a_bad_input_gets_its_cause(photos, out, tmp_path, source, captions, cau
     damaged = {"cut.zip": whole[:-30], "flipped.zip": whole.replace(b"pixels", b"pixeLs")}
     write_folder(tmp_path, {**damaged, "texts/other.tsv": b"z.jpg\tzebra"})
     with pytest.raises(UsageError, match=cause):
-        ingest_images(tmp_path / source, out, caption_files=[str(tmp_path / c) for c in captions])
+        ingest_images(tmp_path / source, out, captions=[str(tmp_path / c) for c in captions])
     assert not shard_bytes(out)
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import logging
 import posixpath
 import unicodedata
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 
+from pipeline.storage import redact
 from pipeline.tools.ingest.columns import CaptionError
 
 log = logging.getLogger(__name__)
@@ -32,11 +34,17 @@ SPELLINGS: tuple[tuple[Callable[[str], str], Callable[[str], str]], ...] = (
 
 
 def match_names(
-    names: Collection[str], images: Sequence[str], root: str, folder: str = ""
+    names: Collection[str],
+    images: Sequence[str],
+    root: str,
+    folder: str = "",
+    *,
+    is_shared: bool = False,
 ) -> dict[str, str]:
     """Maps names to `images`, which are paths below `root`. Names without a file are left out.
 
-    `folder` is where the caption file lies, if that is below `root`.
+    `folder` is where the caption file lies, if that is below `root`. With `is_shared`, `root` has
+    other images too, so a name in another folder may mean one of those.
     """
     index = _Index(images, root)
     found: dict[str, str] = {}
@@ -54,10 +62,33 @@ def match_names(
             is_same_place, agreement, image = match
             if is_same_place:
                 found[name] = image
-            else:
+            elif agreement or not is_shared:
                 moved[name] = agreement, image
     # Where some names fit as they are, a name in another folder means another file.
     return found or _match_moved(moved, root)
+
+
+def match_names_below(
+    names: Collection[str], images: Sequence[str], root: str, folder: str
+) -> tuple[Sequence[str], dict[str, str]]:
+    """The images below `folder`, and `match_names` for these alone. `images` are in order."""
+    if not folder:
+        return images, match_names(names, images, root)
+    own = images[bisect_left(images, f"{folder}/") : bisect_left(images, f"{folder}0")]
+    if is_shared := len(own) < len(images):
+        names = [
+            name
+            for name in names
+            if not _clean(name).startswith("../")
+            or path_from(folder, name).startswith(f"{folder}/")
+        ]
+    return own, match_names(names, own, root, folder, is_shared=is_shared)
+
+
+def path_from(folder: str, name: str) -> str:
+    """The path that a name in a file in `folder` has from the top."""
+    is_whole = not folder or "://" in name or _clean(name).startswith(f"{folder}/")
+    return name if is_whole else _clean(posixpath.join(folder, name))
 
 
 def _match_moved(moved: dict[str, tuple[int, str]], root: str) -> dict[str, str]:
@@ -74,7 +105,9 @@ def _match_moved(moved: dict[str, tuple[int, str]], root: str) -> dict[str, str]
             )
     if found:
         name, image = next(iter(found.items()))
-        log.info("The captions' paths start elsewhere: %s is taken to mean %s.", name, image)
+        log.info(
+            "The captions' paths start elsewhere: %s is taken to mean %s.", redact(name), image
+        )
     return found
 
 

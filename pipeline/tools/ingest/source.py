@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import lzma
-import struct
 import threading
 import zipfile
 import zlib
@@ -14,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import BinaryIO
 
 from pipeline.errors import ReplacedError, UsageError
 from pipeline.storage import Entry, Storage, is_local, redact
@@ -24,12 +23,15 @@ FILES_AHEAD = 64
 BYTES_AHEAD = 64 << 20
 
 ZIP_ENCRYPTED, ZIP_UTF8 = 0x1, 0x800
-ZIP_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
-ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, EOFError, OSError)
+ZIP_LONGEST_HEADER = 30 + 2 * 0xFFFF  # with a name and an extra field
+ZIP_ERRORS = (
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+    *(EOFError, NotImplementedError, OSError, RuntimeError, ValueError),
+)
 
 
 @dataclass(frozen=True)
-class Source:
+class ImageSource:
     url: str
     files: dict[str, Entry]  # by path below the folder or inside the zip, in order
     read: Callable[[str], bytes]
@@ -55,13 +57,13 @@ class Source:
 
 
 @contextmanager
-def open_source(storage: Storage, url: str) -> Iterator[Source]:
+def open_source(storage: Storage, url: str) -> Iterator[ImageSource]:
     with ExitStack() as streams:
         entry = storage.stat(url)
         yield _open_zip(storage, entry, streams) if entry else _open_folder(storage, url)
 
 
-def _open_folder(storage: Storage, url: str) -> Source:
+def _open_folder(storage: Storage, url: str) -> ImageSource:
     listed = storage.list(url)
     if not listed:
         raise UsageError(f"{redact(url)} is empty or absent. Give a folder or a zip of images.")
@@ -77,51 +79,74 @@ def _open_folder(storage: Storage, url: str) -> Source:
             )
         return data
 
-    return Source(url, files, read, tuple(name for name in listed if name not in files))
+    return ImageSource(url, files, read, tuple(name for name in listed if name not in files))
 
 
-def _open_zip(storage: Storage, entry: Entry, streams: ExitStack) -> Source:
-    """`ZipFile` reads through one stream, so members are fetched by range, one request each."""
-    members = _list_zip(storage, entry)
-    offsets = sorted(member.header_offset for member in members.values())
-    ends = dict(pairwise([*offsets, entry.size]))
-    thread = threading.local()
+class _Window:
+    """The zip as `ZipFile` sees it: at first the whole file, and then one member at a time."""
 
-    def read(name: str) -> bytes:
-        if not hasattr(thread, "stream"):
-            thread.stream = streams.enter_context(storage.open(entry))
-        member = members[name]
-        start = member.header_offset
-        longest = ZIP_LOCAL_HEADER.size + 2 * 0xFFFF + member.compress_size
-        stored = _read_range(thread.stream.raw, start, min(longest, ends[start] - start))
-        try:
-            stored.seek(sum(ZIP_LOCAL_HEADER.unpack(stored.read(ZIP_LOCAL_HEADER.size))), 1)
-            return zipfile.ZipExtFile(stored, "r", member).read(member.file_size + 1)
-        except (*ZIP_ERRORS, NotImplementedError) as error:
-            raise UsageError(
-                f"Cannot read {name} in {redact(entry.url)}: {error or 'it is cut short'}. "
-                "Copy the zip again, or unpack it and ingest the folder."
-            ) from None
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.start = file, 0
 
-    files = {
-        name: Entry(f"{entry.url}/{name}", member.file_size, str(member.CRC))
-        for name, member in sorted(members.items())
-    }
-    return Source(entry.url, files, read)
+    def read(self, count: int = -1) -> bytes:
+        return self.file.read(count)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self.start + self.file.seek(offset - self.start * (whence == io.SEEK_SET), whence)
+
+    def tell(self) -> int:
+        return self.start + self.file.tell()
+
+    def seekable(self) -> bool:
+        return True
 
 
-def _list_zip(storage: Storage, entry: Entry) -> dict[str, zipfile.ZipInfo]:
+def _open_zip(storage: Storage, entry: Entry, streams: ExitStack) -> ImageSource:
+    """`ZipFile` reads one member at a time, so threads fetch them for it, one request each."""
     url = redact(entry.url)
+    window = _Window(streams.enter_context(storage.open_seekable(entry)))
     try:
-        with storage.open(entry) as stream, zipfile.ZipFile(stream) as archive:
-            listed = archive.infolist()
-    except (*ZIP_ERRORS, NotImplementedError, UnicodeError):
+        archive = streams.enter_context(zipfile.ZipFile(window))
+    except ZIP_ERRORS:
         raise UsageError(
             f"{url} is not a folder, and not a whole zip. Give a folder or a zip of images; "
             "unpack any other archive first."
         ) from None
+    members = _zip_members(archive, url)
+    offsets = sorted(member.header_offset for member in members.values())
+    ends = dict(pairwise([*offsets, entry.size]))
+    thread, lock = threading.local(), threading.Lock()
+
+    def read(name: str) -> bytes:
+        if not hasattr(thread, "file"):
+            thread.file = streams.enter_context(storage.open_seekable(entry))
+        member = members[name]
+        start = member.header_offset
+        # No compressor doubles a file, so a member that claims more is damaged.
+        longest = ZIP_LONGEST_HEADER + min(member.compress_size, 2 * member.file_size + 4096)
+        try:
+            thread.file.seek(start)
+            stored = io.BytesIO(thread.file.read(min(longest, ends[start] - start)))
+            with lock:
+                window.file, window.start = stored, start
+                with archive.open(member) as content:
+                    return content.read(member.file_size + 1)
+        except ZIP_ERRORS as error:
+            raise UsageError(
+                f"Cannot read {name} in {url}: {str(error) or 'it is cut short'}. "
+                "Copy the zip again, or unpack it and ingest the folder."
+            ) from None
+
+    files = {
+        name: Entry(f"{url}/{name}", member.file_size, str(member.CRC))
+        for name, member in sorted(members.items())
+    }
+    return ImageSource(entry.url, files, read)
+
+
+def _zip_members(archive: zipfile.ZipFile, url: str) -> dict[str, zipfile.ZipInfo]:
     members: dict[str, zipfile.ZipInfo] = {}
-    for member in listed:
+    for member in archive.infolist():
         name = _zip_name(member)
         if name.endswith("/"):
             continue
@@ -139,12 +164,3 @@ def _zip_name(member: zipfile.ZipInfo) -> str:
         with suppress(UnicodeError):
             name = name.encode("cp437").decode()
     return name.replace("\\", "/").removeprefix("./")
-
-
-def _read_range(unbuffered: Any, start: int, size: int) -> io.BytesIO:
-    unbuffered.seek(start)
-    parts = []
-    while size > 0 and (part := unbuffered.read(size)):
-        parts.append(part)
-        size -= len(part)
-    return io.BytesIO(b"".join(parts))

@@ -1,7 +1,7 @@
 import pytest
 
 from pipeline.tools.ingest.columns import CaptionError
-from pipeline.tools.ingest.matching import match_names
+from pipeline.tools.ingest.names import match_names, match_names_below
 
 IMAGES = ["train/1.jpg", "val/1.jpg", "val/cafe\u0301.JPG", "val/x.y.png"]
 
@@ -32,6 +32,19 @@ def test_names_start_from_the_caption_files_own_folder():
 
 def test_a_caption_file_does_not_reach_into_a_sibling_folder_for_a_missing_image():
     assert match_names(["1.jpg", "x.y.png"], IMAGES, "/data", "train") == {"1.jpg": "train/1.jpg"}
+
+
+@pytest.mark.parametrize(
+    ("name", "is_own"),
+    [
+        *((name, True) for name in ("1.jpg", "val/1.jpg", "../val/1.jpg", "/old/val/1.jpg")),
+        *((name, False) for name in ("train/1.jpg", "../train/1.jpg", "../1.jpg")),
+        ("/data/train/1.jpg", False),
+    ],
+)
+def test_a_metadata_file_means_only_images_below_its_folder(name, is_own):
+    own, found = match_names_below([name], IMAGES, "/data", "val")
+    assert (own, found) == (IMAGES[1:], {name: "val/1.jpg"} if is_own else {})
 
 
 def test_the_exact_spelling_wins():
