@@ -2,7 +2,7 @@
 
 from pipeline.storage.client import Storage
 from pipeline.storage.disk import BROKEN_LINK, is_leftover
-from pipeline.storage.files import Entry, HashingReader
+from pipeline.storage.files import Entry
 from pipeline.storage.retry import OUTAGE_SECONDS
 from pipeline.storage.urls import (
     basename,
@@ -20,7 +20,6 @@ __all__ = [
     "BROKEN_LINK",
     "OUTAGE_SECONDS",
     "Entry",
-    "HashingReader",
     "Storage",
     "basename",
     "below",

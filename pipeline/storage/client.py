@@ -22,7 +22,6 @@ from pipeline.storage.files import (
 )
 from pipeline.storage.hub import Hub
 from pipeline.storage.remote import Remote
-from pipeline.storage.retry import OUTAGE_SECONDS as OUTAGE_SECONDS
 from pipeline.storage.retry import Retry
 from pipeline.storage.s3 import S3
 from pipeline.storage.urls import is_local, is_web, join, normalize, protocol, redact

@@ -1,9 +1,8 @@
-"""A file at one version, what each kind of store does with files, and the streams over them."""
+"""A file at one version, what each kind of store does with files, and reads that resume."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -175,21 +174,3 @@ class ResumingReader(io.RawIOBase):
     def close(self) -> None:
         self._disconnect()
         super().close()
-
-
-class HashingReader:
-    """Takes a checksum on the way, so that a file is read only once."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self._digest = stream, hashlib.sha256()
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._stream.read(size)
-        self._digest.update(data)
-        return data
-
-    def finish(self) -> str:
-        """Reads what is left, and returns the sha256."""
-        while self.read(1 << 20):
-            pass
-        return self._digest.hexdigest()

@@ -28,7 +28,7 @@ from pipeline.tools.ingest.source import ImageSource
 
 log = logging.getLogger(__name__)
 
-OnProgress = Callable[[int, int, str], None]
+ShowProgress = Callable[[int, int, str], None]
 
 METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
@@ -82,7 +82,7 @@ class _Pairing:
         self.captions: Captions = {name: [] for name in self.images}
         self.missing.update(dict.fromkeys(filter(self._is_image, self.source.broken_links)))
 
-    def add_sidecars(self, progress: OnProgress) -> None:
+    def add_sidecars(self, progress: ShowProgress) -> None:
         sidecars, orphans = _pair_sidecars(self.images, self.visible)
         for name, texts in _read_sidecars(self.source, list(sidecars), self.options, progress):
             for image in sidecars[name]:
@@ -194,7 +194,7 @@ def take_inventory(
     storage: Storage,
     source: ImageSource,
     options: IngestOptions,
-    progress: OnProgress,
+    progress: ShowProgress,
     extensions: Collection[str] = IMAGE_EXTENSIONS,
 ) -> Inventory:
     """Without `--captions`, captions come from .txt and metadata files among the images."""
@@ -303,7 +303,7 @@ def _pair_sidecars(images: list[str], visible: list[str]) -> tuple[dict[str, lis
 
 
 def _read_sidecars(
-    source: ImageSource, names: list[str], options: IngestOptions, progress: OnProgress
+    source: ImageSource, names: list[str], options: IngestOptions, progress: ShowProgress
 ) -> Iterator[tuple[str, list[str]]]:
     with _naming(source.url):
         for name in names:

@@ -16,7 +16,7 @@ from pipeline.images.containers import find_format
 from pipeline.shards.webdataset import SHARD_SUFFIX
 from pipeline.shards.write import ShardWriter, shard_bytes
 from pipeline.storage import Storage, below, is_leftover, join, normalize, redact
-from pipeline.tools.ingest.inventory import OnProgress, PlannedSample, take_inventory
+from pipeline.tools.ingest.inventory import PlannedSample, ShowProgress, take_inventory
 from pipeline.tools.ingest.options import IngestOptions
 from pipeline.tools.ingest.source import ImageSource, open_source
 
@@ -43,7 +43,7 @@ def ingest_images(
     images: str,
     output: str,
     *,
-    progress: OnProgress = lambda done, total, note: None,
+    progress: ShowProgress = lambda done, total, note: None,
     **flags: Any,
 ) -> Ingested:
     """`flags` are those of `IngestOptions`."""

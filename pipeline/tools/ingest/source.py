@@ -82,7 +82,7 @@ def _open_folder(storage: Storage, url: str) -> ImageSource:
     return ImageSource(url, files, read, tuple(name for name in listed if name not in files))
 
 
-class _Window:
+class _ZipWindow:
     """The zip as `ZipFile` sees it: at first the whole file, and then one member at a time."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -104,7 +104,7 @@ class _Window:
 def _open_zip(storage: Storage, entry: Entry, streams: ExitStack) -> ImageSource:
     """`ZipFile` reads one member at a time, so threads fetch them for it, one request each."""
     url = redact(entry.url)
-    window = _Window(streams.enter_context(storage.open_seekable(entry)))
+    window = _ZipWindow(streams.enter_context(storage.open_seekable(entry)))
     try:
         archive = streams.enter_context(zipfile.ZipFile(window))
     except ZIP_ERRORS:
