@@ -82,7 +82,7 @@ def read_json(folder: Folder, file: str) -> dict[str, Any]:
         content = json.loads(folder.read(file))
     except StorageError as error:
         raise UsageError(f"Cannot read {file} of {folder.name}: {error}") from error
-    except ValueError as error:
+    except (RecursionError, ValueError) as error:
         raise UsageError(f"{file} of {folder.name} is not JSON ({error}). Copy it again.") from None
     if not isinstance(content, dict):
         raise UsageError(f"{file} of {folder.name} is not a JSON object. Copy it again.")

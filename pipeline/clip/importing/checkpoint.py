@@ -23,7 +23,7 @@ from pipeline.clip.source import OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS
 from pipeline.clip.text import TextTokenizer, open_clip_text_rule
 from pipeline.errors import UsageError
 from pipeline.extras import require_extra
-from pipeline.storage import Storage, is_local, normalize, redact
+from pipeline.storage import Storage, basename, is_local, normalize, redact
 
 # For Google's weights, Google's own copy of the vocabulary that all English SigLIPs share.
 TOKENIZER_HOMES = {"timm/ViT-B-16-SigLIP": "google/siglip-base-patch16-224"}
@@ -145,7 +145,7 @@ def _on_disk(file: str | os.PathLike[str]) -> Iterator[Path]:
         yield Path(url)
         return
     with tempfile.TemporaryDirectory(prefix="shardtok-") as folder:
-        path = Path(folder, redact(url).rpartition("/")[2])
+        path = Path(folder, basename(url))
         with Storage().open(entry) as stream, open(path, "wb") as local:
             shutil.copyfileobj(stream, local)
         yield path
