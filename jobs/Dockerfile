@@ -3,7 +3,7 @@
 #   docker build -f jobs/Dockerfile -t REGISTRY/shardtok:0.1.0 .
 FROM rayproject/ray:2.61.0-py311-cu130
 
-# Such as "--extra clip".
+# Such as "--extra clip --extra codecs".
 ARG EXTRAS=""
 
 COPY --chown=ray pyproject.toml constraints.txt /home/ray/shardtok/

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import math
 import resource
@@ -17,6 +18,7 @@ from benchmarks.flow.workload import jpegs
 from benchmarks.timing import Spread, print_table
 from pipeline import Job
 from pipeline.images.decode import OpenImage
+from pipeline.images.phash import perceptual_hash
 from pipeline.images.resize import resize_in_use
 from pipeline.images.views import parse_views
 from pipeline.model.config import TokenizerConfig
@@ -28,6 +30,14 @@ VIEWS = ["bucket:256", "bucket:512", "native:800"]
 ASSUMED_IMAGES_A_SECOND = 225
 """On an H100, at 1,024 tokens. It is a figure on paper."""
 LOAD = 0.7
+COPIES = {
+    "JPEG of quality 90": (1.0, "JPEG", 90),
+    "JPEG of quality 50": (1.0, "JPEG", 50),
+    "WebP of quality 80": (1.0, "WEBP", 80),
+    "half the size": (0.5, "BMP", 0),
+    "1.3 times the size": (1.3, "BMP", 0),
+    "0.7 times the size, JPEG of quality 85": (0.7, "JPEG", 85),
+}
 
 
 def cores_for_a_gpu(_folder: Path, _model: Path, rounds: int) -> None:
@@ -40,6 +50,50 @@ def cores_for_a_gpu(_folder: Path, _model: Path, rounds: int) -> None:
     print("\nUnder bucket:512, as multiples of plain Pillow's speed. All times are CPU times.")
     headings = "resize", "decode and size", "ms", "page faults", "Pillow's page faults"
     print_table(["JPEG", *headings], [_against_pillow(size, rounds) for size in SIZES[2:]])
+    print("\nsha256 and the perceptual hash together, as shares of the time of:")
+    print_table(["JPEG", "decoding", "decoding and sizing"], [_hashing(s, rounds) for s in SIZES])
+    print_table(["a copy of a photograph", "has its perceptual hash"], _copies())
+
+
+def _hashing(size: tuple[int, int], rounds: int) -> list[str]:
+    """Each hash follows its image's decoding, as in a run, and so finds the caches as they are."""
+    (view,), patch_size = parse_views(["bucket:512"]), TokenizerConfig().patch_size
+    seconds = []
+    for data in jpegs(size) * rounds:
+        times = [time.thread_time()]
+        image = OpenImage(data).decode()
+        times.append(time.thread_time())
+        hashlib.sha256(data).digest()
+        perceptual_hash(image)
+        times.append(time.thread_time())
+        view.apply(image, patch_size)
+        seconds.append(np.diff([*times, time.thread_time()]))
+    decoding, hashing, sizing = np.median(seconds, axis=0)
+    return ["{}×{}".format(*size), *(f"{hashing / s:.1%}" for s in (decoding, decoding + sizing))]
+
+
+def _copies() -> list[tuple[str, str]]:
+    """On 120 random crops of ten of scikit-image's photographs."""
+    from skimage import data
+
+    names = "astronaut coffee chelsea rocket camera hubble_deep_field immunohistochemistry"
+    random, originals = np.random.default_rng(0), []
+    for name in [*names.split(), "retina", "coins", "moon"] * 12:
+        photograph = Image.fromarray(getattr(data, name)()).convert("RGB")
+        left, top, right, bottom = random.uniform(0, 0.2, 4) * (photograph.size * 2)
+        box = left, top, photograph.width - right, photograph.height - bottom
+        originals.append(photograph.crop(box))
+
+    def keeps_hash(image: Image.Image, scale: float, format: str, quality: int) -> bool:
+        file = io.BytesIO()
+        copy = image.resize((round(image.width * scale), round(image.height * scale)))
+        copy.save(file, format, quality=quality)
+        return perceptual_hash(OpenImage(file.getvalue()).decode()) == perceptual_hash(image)
+
+    return [
+        (name, f"{np.mean([keeps_hash(image, *recipe) for image in originals]):.0%}")
+        for name, recipe in COPIES.items()
+    ]
 
 
 def _against_pillow(size: tuple[int, int], rounds: int) -> list[str]:

@@ -1,7 +1,7 @@
-"""Decoded pixels in NumPy's memory, where the resize reads them without a copy.
+"""Decoded pixels in NumPy's memory, where the kernels read them without a copy.
 
-Every array here is uint8 [height, width, 3], and its memory goes on for a byte after each pixel.
-So the resize can read a pixel as one 32-bit word, however the array is sliced or turned.
+Every array here is uint8 [height, width, 3], and its memory goes on for some bytes after its last
+pixel. So the kernels can read whole words and vectors, however the array is sliced or turned.
 """
 
 from __future__ import annotations
@@ -14,10 +14,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from pipeline.images.settings import in_one_piece
+
 Size = tuple[int, int]
 
 # malloc recycles smaller blocks itself, and a larger one is not worth keeping.
 RECYCLED_BYTES = range(16 << 20, 100 << 20)
+SPARE_BYTES = 32
 BAND_PIXELS = 1 << 19
 
 # By EXIF's number for the orientation.
@@ -38,7 +41,7 @@ _spare: deque[np.ndarray] = deque(maxlen=2)
 def empty_pixels(size: Size, channels: int = 3) -> np.ndarray:
     """A large array takes over the memory of one that was freed, and so faults in no pages."""
     width, height = size
-    needed = channels * width * height + 1
+    needed = channels * width * height + SPARE_BYTES
     if needed in RECYCLED_BYTES:
         memory = None
         with suppress(IndexError):
@@ -50,7 +53,7 @@ def empty_pixels(size: Size, channels: int = 3) -> np.ndarray:
         weakref.finalize(flat, _spare.append, memory)
     else:
         flat = np.empty(needed, np.uint8)
-    return flat[:-1].reshape(height, width, channels)
+    return flat[:-SPARE_BYTES].reshape(height, width, channels)
 
 
 def pixels_of(image: Image.Image) -> np.ndarray:
@@ -70,16 +73,19 @@ def pixels_of(image: Image.Image) -> np.ndarray:
 
 def upright(image: Image.Image, orientation: int) -> Image.Image:
     """An array is not copied for this, since the resize reads in any direction."""
+    if orientation not in UPRIGHTING:
+        return image
     if isinstance(image, ArrayImage) and image.stored is not None:
-        return ArrayImage(image.stored, orientation)
-    return image.transpose(UPRIGHTING[orientation]) if orientation in UPRIGHTING else image
+        return ArrayImage(pixels_of(image), orientation)
+    return image.transpose(UPRIGHTING[orientation])
 
 
 def plain_image(image: Image.Image) -> Image.Image:
     """The image in Pillow's own class and memory."""
     if isinstance(image, ArrayImage) and image.stored is not None:
-        return upright(Image.fromarray(image.stored), image.orientation)
-    return image
+        with in_one_piece(image.size):
+            return upright(Image.fromarray(image.stored), image.orientation)
+    return image if type(image) is Image.Image else image.copy()
 
 
 class ArrayImage(Image.Image):

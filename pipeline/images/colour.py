@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import numpy as np
 from PIL import Image
 
 from pipeline.errors import SampleError
 
-BITS_PER_SAMPLE, PHOTOMETRIC, WHITE_IS_ZERO = 258, 262, 0
 
-
-def to_rgb(image: Image.Image, tiff_tags: Mapping[int, object]) -> Image.Image:
-    if image.mode.startswith("I;16"):
-        image = _scale_integers(image, tiff_tags)
-    elif image.mode in ("I", "F"):
-        image = _scale_floats(image)
+def to_rgb(image: Image.Image, bits: int = 16, white_is_zero: bool = False) -> Image.Image:
+    """The last two describe grey of more than 8 bits, which Pillow leaves as it is stored."""
+    if image.mode.startswith("I;16") or image.mode in ("I", "F"):
+        values = np.asarray(image)
+        # The high byte, as Pillow takes for 16-bit colour, so that grey and colour twins agree.
+        is_unsigned = values.dtype.kind == "u"
+        grey = (values >> bits - 8).astype(np.uint8) if is_unsigned else _scale_floats(values)
+        if white_is_zero:
+            grey = ~grey
+        if "transparency" in image.info:
+            grey[values == image.info["transparency"]] = 255
+        image = Image.fromarray(grey)
+    if image.mode == "La":
+        image = image.convert("LA")
     if image.has_transparency_data:
         rgba = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
         image.paste(rgba, mask=rgba)
     if image.mode != "RGB":
         image = image.convert("RGB")
-        image.info.clear()
+    image.info = {}
     return image
 
 
@@ -35,24 +40,12 @@ def whiten_16_bit_key(high: Image.Image, low: Image.Image, key: tuple[int, ...])
     return high
 
 
-def _scale_integers(image: Image.Image, tiff_tags: Mapping[int, object]) -> Image.Image:
-    """Keeps the high byte, as Pillow does for 16-bit colour, so grey and colour twins agree."""
-    values = np.asarray(image)
-    grey = (values >> (4 if tiff_tags.get(BITS_PER_SAMPLE) == (12,) else 8)).astype(np.uint8)
-    if tiff_tags.get(PHOTOMETRIC) == WHITE_IS_ZERO:
-        grey = ~grey
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
-
-
-def _scale_floats(image: Image.Image) -> Image.Image:
-    values = np.asarray(image)
-    if image.mode == "I" or not (values.min() >= 0 and values.max() <= 1):
+def _scale_floats(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind != "f" or not (values.min() >= 0 and values.max() <= 1):
         raise SampleError(
             "unsupported_image",
             f"the image holds measurements from {values.min()} to {values.max()}, with no agreed "
             "black and white; convert it to 8 or 16 unsigned bits",
         )
     scaled = values * 255
-    return Image.fromarray(scaled.round(out=scaled).astype(np.uint8))
+    return scaled.round(out=scaled).astype(np.uint8)

@@ -1,4 +1,4 @@
-; One pass of Pillow's resize, bit for bit, in portable LLVM IR. resize.py compiles it.
+; One pass of Pillow's resize, bit for bit, in portable LLVM IR. native.py compiles it.
 ;
 ; The pass filters rows and writes them as columns, so a second call does the vertical pass and
 ; turns the image back. It takes 21 rows at a time and stores them column by column in a tile.

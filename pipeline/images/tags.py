@@ -14,8 +14,10 @@ from dataclasses import dataclass
 
 from PIL.ExifTags import Base as Tag
 
-# By TIFF's number for a type. Fractions are two numbers each.
-INTEGER_CODES = {1: "B", 3: "H", 4: "I", 5: "I", 6: "b", 8: "h", 9: "i", 13: "I", 16: "Q", 18: "Q"}
+# By TIFF's number for a type. Of a fraction, 5, only the numerator is read.
+INTEGER_CODES = {1: "B", 3: "H", 4: "I", 5: "I", 6: "b", 7: "B", 8: "h", 9: "i", 13: "I"}
+INTEGER_CODES |= {16: "Q", 17: "q", 18: "Q"}  # BigTIFF's
+MAX_ENTRIES, MAX_VALUES = 4096, 1 << 20
 XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([0-9])')
 
 
@@ -44,11 +46,11 @@ class Directory:
     """Raises `struct.error` for a place outside the file. Entries past its end are left out."""
 
     def __init__(self, data: bytes, offset: int) -> None:
-        self.data, self.layout = data, Layout.of(data)
+        self.data, self.offset, self.layout = data, offset, Layout.of(data)
         (count,) = self.layout.count.unpack_from(data, min(offset, len(data)))
         self._start, size = offset + self.layout.count.size, self.layout.entry.size
         self.end = self._start + count * size
-        self._count = min(count, (len(data) - self._start) // size, 1 << 16)
+        self._count = min(count, (len(data) - self._start) // size, MAX_ENTRIES)
 
     def entries(self) -> Iterator[tuple[int, int, int, bytes]]:
         table = memoryview(self.data)[self._start :][: self._count * self.layout.entry.size]
@@ -57,7 +59,7 @@ class Directory:
     def integers(self, tag: int, *default: int) -> tuple[int, ...]:
         for found, type, count, value in self.entries():
             if found == tag and count and (code := INTEGER_CODES.get(type)):
-                numbers = struct.Struct(f"{self.layout.order}{min(count, len(self.data))}{code}")
+                numbers = struct.Struct(f"{self.layout.order}{min(count, MAX_VALUES)}{code}")
                 if numbers.size <= len(value) and type != 5:
                     return numbers.unpack_from(value)
                 (offset,) = self.layout.pointer.unpack(value)
@@ -68,17 +70,12 @@ class Directory:
         return self.integers(tag, default)[0]
 
 
-def first_directory(data: bytes) -> Directory:
-    pointer = Layout.of(data).pointer
-    return Directory(data, pointer.unpack_from(data, pointer.size)[0])
-
-
 def orientation(exif: bytes | None, xmp: bytes | None = None) -> int:
     """EXIF's number for how the image is turned, or else XMP's. What is broken is ignored."""
     exif = (exif or b"").removeprefix(b"Exif\0\0").removeprefix(b"Exif\0\0")
     with suppress(struct.error):
-        if exif[:2] in (b"II", b"MM") and (
-            found := first_directory(exif).integers(Tag.Orientation)
-        ):
+        pointer = Layout.of(exif).pointer
+        directory = Directory(exif, pointer.unpack_from(exif, pointer.size)[0])
+        if exif[:2] in (b"II", b"MM") and (found := directory.integers(Tag.Orientation)):
             return found[0]
     return int(match[1]) if (match := XMP_ORIENTATION.search(xmp or b"")) else 1

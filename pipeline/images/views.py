@@ -6,6 +6,7 @@ The arithmetic follows the reference operation by operation, because its roundin
 
 from __future__ import annotations
 
+import bisect
 import math
 import re
 from collections.abc import Sequence
@@ -172,7 +173,10 @@ def _best_bucket(size: Size, side: int, cell: int) -> Size:
         across, down = bucket[0] / size[0], bucket[1] / size[1]
         return (across / down if across < down else down / across), bucket
 
-    return max(buckets(side, cell), key=rank)
+    # The share falls off on both sides of the image's own shape.
+    staircase = buckets(side, cell)
+    place = bisect.bisect(staircase, size[1] / size[0], key=lambda bucket: bucket[1] / bucket[0])
+    return max(staircase[max(0, place - 2) : place + 2], key=rank)
 
 
 def _halvings(size: Size, side: int) -> int:

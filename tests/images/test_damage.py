@@ -1,25 +1,40 @@
 """Damaged and oversized images are refused with their cause."""
 
+import io
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+import tifffile
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 from pipeline.errors import SampleError
 from pipeline.images.decode import ImageLimits, decode_image, read_header
-from tests.support.pictures import black_png, encoded, noise, png_chunk, rgb_png, run_capped
+from tests.support.pictures import (
+    ERROR_PAGE,
+    black_png,
+    encoded,
+    noise,
+    outcome,
+    png_chunk,
+    rgb_png,
+    run_capped,
+)
 
 PIXELS = noise(64, 96)
 FILES = {name: encoded(PIXELS, name) for name in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")}
 FILES["AVIF"] = encoded(PIXELS, "AVIF", speed=10)
 FILES["lossless"] = encoded(PIXELS, "WEBP", lossless=True)
 FILES["WEBP with alpha"] = encoded(noise(64, 96, 4), "WEBP")
+FILES["HEIC"] = encoded(PIXELS, "HEIF")
+FILES["JXL"] = encoded(PIXELS, "JXL", quality=90, use_container=True)
 FILES["progressive"] = encoded(PIXELS, "JPEG", progressive=True)
 FILES["packed TIFF"] = encoded(PIXELS, "TIFF", compression="tiff_adobe_deflate")
+# A damaged header may name a variant that exists and that we do not read.
+REASONS = {"corrupt_image", "truncated_image", "unsupported_image", "too_large", "extreme_aspect"}
 LENIENT = ImageLimits(allow_truncated=True)
 
 
@@ -61,6 +76,51 @@ def test_bytes_after_the_end_of_an_image_do_not_matter():
         assert decode_image(data + bytes(100)).tobytes() == decode_image(data).tobytes()
 
 
+def tiff_with_its_directory_first(**options):
+    buffer = io.BytesIO()
+    tifffile.imwrite(buffer, PIXELS, rowsperstrip=32, **options)
+    return buffer.getvalue()
+
+
+CODED = {kind: data for kind, data in FILES.items() if kind not in ("BMP", "TIFF")}
+CODED["restarts"] = encoded(PIXELS, "JPEG", restart_marker_rows=1)
+CODED["optimized"] = encoded(PIXELS, "JPEG", optimize=True)
+CODED["CMYK"] = encoded(Image.fromarray(PIXELS).convert("CMYK"), "JPEG")
+CODED["deflate"] = tiff_with_its_directory_first(compression="zlib")
+CODED["bare JXL"] = encoded(PIXELS, "JXL", lossless=True)
+FILLINGS = {"zeros": b"\0", "page": ERROR_PAGE}
+
+
+@pytest.mark.parametrize("kind", {**FILES, **CODED})
+@settings(max_examples=40)
+@given(st.data())
+def test_a_cut_padded_or_spliced_file_is_skipped_or_whole(kind, data):
+    whole = {**FILES, **CODED}[kind]
+    # Raw pixels may be any bytes, and a few other bytes at the very end may be valid code.
+    endings = ["none", "end marker", "restart", *FILLINGS] if kind in CODED else ["none"]
+    ending = data.draw(st.sampled_from(endings))
+    cut = data.draw(st.integers(0, len(whole) - (0 if ending == "none" else 48)))
+    if ending in FILLINGS:
+        length = data.draw(st.just(len(whole) - cut) | st.integers(0, 2 * len(whole)))
+        tail = (FILLINGS[ending] * length)[:length]
+    elif ending == "restart":  # A download began again, and went on in the same file.
+        # Any binary bytes are valid in these formats, and in a JPEG's tables.
+        assume(not kind.startswith(("WEBP", "lossless", "AVIF", "HEIC")) and cut > 700)
+        tail = whole
+    else:
+        tail = whole[-2:] if ending == "end marker" else b""
+    assert outcome(whole[:cut] + tail) in (outcome(whole), *REASONS)
+
+
+@pytest.mark.parametrize("kind", CODED)
+@pytest.mark.parametrize("filling", FILLINGS)
+def test_a_download_that_stopped_halfway_in_a_file_of_full_length_is_skipped(kind, filling):
+    whole = CODED[kind]
+    broken = (whole[: len(whole) // 2] + FILLINGS[filling] * len(whole))[: len(whole)]
+    assert outcome(broken) in ("truncated_image", "corrupt_image")
+    assert outcome(whole + FILLINGS[filling] * 50) == decode_image(whole).tobytes()
+
+
 @settings(max_examples=600)
 @given(
     st.sampled_from(sorted(FILES)),
@@ -76,7 +136,7 @@ def test_any_damage_gives_an_image_of_the_headers_size_or_a_reason(kind, edits, 
     try:
         image = decode_image(bytes(data[:cut]), limits)
     except SampleError as error:
-        assert error.reason in {"corrupt_image", "truncated_image", "too_large", "extreme_aspect"}
+        assert error.reason in REASONS
     else:
         assert (image.mode, image.size) == ("RGB", read_header(bytes(data[:cut]), limits).size)
         if kind == "PNG" and not lenient:

@@ -10,6 +10,7 @@ from PIL import Image
 from pipeline.errors import SampleError
 from pipeline.images.decode import Header, decode_image, is_image_field, read_header
 from tests.support.pictures import (
+    blocks,
     encoded,
     exif_with,
     noise,
@@ -20,7 +21,7 @@ from tests.support.pictures import (
 )
 
 WHITE = [255, 255, 255]
-BLOCKS = noise(3, 2).repeat(16, axis=0).repeat(16, axis=1)  # survives lossy formats
+BLOCKS = blocks()
 BEST = {
     "JPEG": {"quality": 100, "subsampling": 0},
     "AVIF": {"quality": 100, "subsampling": "4:4:4", "speed": 10},
@@ -61,6 +62,18 @@ def test_the_format_comes_from_the_bytes(format):
 def test_no_other_format_is_opened(format):
     with pytest.raises(SampleError, match="it is no JPEG, PNG"):
         decode_image(encoded(BLOCKS, format))
+
+
+@pytest.mark.parametrize("format", ["EPS", "PPM", "ICO", "PDF", "JPEG2000", "QOI"])
+def test_a_picture_in_another_format_is_not_called_corrupt(format):
+    with pytest.raises(SampleError, match="unsupported_image"):
+        decode_image(encoded(BLOCKS, format))
+
+
+@pytest.mark.parametrize("name", ["heic", "HEIF", "left.hif", "jxl"])
+def test_the_codecs_extensions_count_only_when_asked_for(name):
+    assert is_image_field(name, codecs=True)
+    assert not is_image_field(name)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

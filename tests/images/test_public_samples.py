@@ -6,6 +6,7 @@ from PIL import Image
 
 from pipeline.errors import SampleError
 from pipeline.images.decode import ImageLimits, decode_image
+from tests.support.pictures import outcome
 
 
 @pytest.fixture
@@ -77,3 +78,32 @@ def test_the_truncated_jpeg_needs_permission(samples):
     with pytest.raises(SampleError, match="truncated_image"):
         decode_image(data)
     assert decode_image(data, ImageLimits(allow_truncated=True)).size == (100, 100)
+
+
+@pytest.mark.parametrize(
+    ("name", "result"),
+    [
+        ("cut_rows.png", "truncated_image"),
+        ("cut_then_end_marker.jpg", "truncated_image"),
+        ("cut_then_error_page.jpg", "truncated_image"),
+        ("cut_then_zeros.jpg", "truncated_image"),
+        ("no_end_marker.jpg", "whole.jpg"),
+        ("grey_float_white_is_zero.tif", "grey.png"),
+        ("colour_big_endian_bigtiff.tif", "unsupported_image"),
+        ("colour_float.tif", "unsupported_image"),
+        ("colour_planar_16_bit.tif", "unsupported_image"),
+        ("colour_preview_first.tif", "unsupported_image"),
+        ("grey_16_bit_alpha.tif", "unsupported_image"),
+        ("grey_planar_alpha.tif", "unsupported_image"),
+        ("signed_8_bit.tif", "unsupported_image"),
+    ],
+)
+def test_files_after_public_bug_reports_give_their_twin_or_a_reason(shared, name, result):
+    folder = shared / "inputs/images"
+    expected = Image.open(folder / result).convert("RGB").tobytes() if "." in result else result
+    assert outcome((folder / name).read_bytes()) == expected
+
+
+def test_the_avif_with_a_crop_box_gives_its_centre(shared):
+    path = shared / "inputs/images/crop_box.avif"
+    assert np.array_equal(pixels(path), np.asarray(Image.open(path))[24:72, 32:96])

@@ -1,5 +1,6 @@
 """Image files made byte by byte, and a process with little memory to read them in."""
 
+import importlib
 import io
 import struct
 import subprocess
@@ -10,6 +11,7 @@ import zlib
 import numpy as np
 from PIL import Image
 
+ERROR_PAGE = b"<html><body><h1>502 Bad Gateway</h1>The server did not answer.</body></html>\n"
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
@@ -18,7 +20,26 @@ def noise(width=24, height=16, channels=3, seed=0):
     return np.random.default_rng(seed).integers(0, 256, shape, dtype=np.uint8)
 
 
+def blocks():
+    """48×32 pixels that survive lossy formats."""
+    return noise(3, 2).repeat(16, axis=0).repeat(16, axis=1)
+
+
+def outcome(data, **limits):
+    """The bytes of the decoded pixels, or the reason to skip the file."""
+    from pipeline.images.decode import ImageLimits, SampleError, decode_image
+
+    try:
+        return decode_image(data, ImageLimits(**limits)).tobytes()
+    except SampleError as error:
+        return error.reason
+
+
 def encoded(image, format, **options):
+    if format == "HEIF":
+        importlib.import_module("pillow_heif").register_heif_opener()
+    elif format == "JXL":
+        importlib.import_module("pillow_jxl")
     buffer = io.BytesIO()
     image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
     image.save(buffer, format, **options)

@@ -16,9 +16,10 @@ import simplejpeg
 from PIL import Image
 
 from pipeline.errors import SampleError
-from pipeline.images import tags
+from pipeline.images import colour, tags
 from pipeline.images.arrays import ArrayImage, empty_pixels
 from pipeline.images.containers import MAX_PARTS
+from pipeline.images.formats.reader import CheckSize, Reader, truncated, unsupported
 
 SOI, EOI, SOS, DHT, COM = 0xD8, 0xD9, 0xDA, 0xC4, 0xFE
 APP0, APP1, APP14 = 0xE0, 0xE1, 0xEE
@@ -31,10 +32,10 @@ MODES = {1: "L", 3: "RGB", 4: "CMYK"}
 
 # Pixel data cannot hold one of these. It has only restart markers.
 MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")
+RESTART = re.compile(rb"\xff[\xd0-\xd7]")  # They count from 0 to 7, over and over.
 XMP = b"http://ns.adobe.com/xap/1.0/\0"
 LACKS_DATA = re.compile("premature end|instead of RST", re.IGNORECASE)
 BAD_CODE = re.compile("bad (Huffman|arithmetic) code")
-STRAY_BYTES = re.compile(r"(\d+) extraneous bytes")
 HOLE = bytes(256)
 
 
@@ -48,8 +49,8 @@ class Segment(NamedTuple):
         return struct.pack(">BBH", 0xFF, self.marker, len(self.body) + 2) + self.body
 
 
-class Jpeg:
-    def __init__(self, data: bytes) -> None:
+class Jpeg(Reader):
+    def __init__(self, data: bytes, check_size: CheckSize) -> None:
         self._data, self._header = data, []
         for segment in _segments(data, 2):
             self._header.append(segment)
@@ -63,12 +64,10 @@ class Jpeg:
             raise ValueError("it has no frame header")
         bits, height, width, components = struct.unpack_from(">BHHB", frame.body)
         if frame.marker in UNSUPPORTED or bits != 8 or components not in MODES or not height:
-            raise SampleError(
-                "unsupported_image",
-                f"the JPEG is a rare variant (SOF{frame.marker & 15}, {components} components of "
-                f"{bits} bits, height {height}); convert it to PNG",
-            )
+            variant = f"SOF{frame.marker & 15}, {components} components of {bits} bits"
+            raise unsupported(f"the JPEG is a rare variant ({variant}, height {height})")
         self.size, self._mode = (width, height), MODES[components]
+        check_size(self.size)
         self._kind, self._components = frame.marker, frame.body[6::3][:components]
         self._has_one_scan = self._kind not in PROGRESSIVE and self._scan.body[0] == components
 
@@ -89,6 +88,11 @@ class Jpeg:
     def load_partly(self) -> Image.Image:
         return self._decode_with_pillow(self._data + END)
 
+    @staticmethod
+    def is_cut(data: bytes) -> bool:
+        # Pixel data cannot hold a marker, so an end after the last scan is the real one.
+        return data.rfind(END) <= data.rfind(b"\xff\xda")
+
     def _load_odd_file(self, warning: str) -> Image.Image:
         """Tells stray bytes and a lost end marker from missing pixels."""
         end, has_end_marker = self._follow_scans()
@@ -102,18 +106,24 @@ class Jpeg:
             if self._zeros_are_flat() and (image := self._decode(scans + END)[0]):
                 return image
         # Zeros are a download's filling. If the decoder needs them, pixels are missing.
-        scans = scans[: len(scans.rstrip(b"\0")) + 1]
-        image, warning = self._decode(scans + END)
+        length = len(scans.rstrip(b"\0"))
+        scans = scans[: length + 1]
+        length += scans.endswith(b"\xff\0")  # That is how pixel data writes a byte of 255.
+        image, warning = self._decode(scans[:length] + END)
+        if LACKS_DATA.search(warning) and length < len(scans):
+            image = self._decode_to_a_last_zero(scans)
         if image:
             return image
         if LACKS_DATA.search(warning):
             raise _cut("lacks pixel data")
-        # Other bytes without an end marker after them may have been taken for pixel data.
-        stray = STRAY_BYTES.search(warning)
-        if not has_end_marker and not (stray and stray[1] == "1" and scans.endswith(b"\0")):
+        # Without an end marker after them, other bytes may have been taken for pixel data.
+        if not has_end_marker:
             raise _cut("has other bytes in place of its end")
         if BAD_CODE.search(warning):
             raise SampleError("corrupt_image", f"the JPEG's pixel data is damaged: {warning}")
+        restarts = RESTART.findall(scans) if self._has_one_scan else []
+        if any(marker[1] % 8 != index % 8 for index, marker in enumerate(restarts)):
+            raise _cut("lacks pixel data")
         if HOLE in scans and self._kind in SEQUENTIAL and not self._zeros_are_flat():
             raise _cut("has zeros in place of pixel data")
         # Without an end marker Pillow does not make up data, but it reads 8 bytes ahead.
@@ -124,6 +134,12 @@ class Jpeg:
             if "not enough" in str(error):
                 raise _cut("lacks pixel data") from error
             raise
+
+    def _decode_to_a_last_zero(self, scans: bytes) -> Image.Image | None:
+        """Pixel data is padded with ones. So if its own last byte is zero, each bit counts."""
+        image, _ = self._decode(scans + END)
+        changed, _ = self._decode(scans[:-1] + b"\1" + END)
+        return None if image and changed and image.tobytes() == changed.tobytes() else image
 
     def _follow_scans(self) -> tuple[int, bool]:
         """Where the last scan ends, and whether an end marker follows. No scan may be missing."""
@@ -186,7 +202,7 @@ class Jpeg:
 
     def _decode_with_pillow(self, stream: bytes) -> Image.Image:
         layout = "CMYK;I" if self._mode == "CMYK" else self._mode
-        return Image.frombytes(self._mode, self.size, stream, "jpeg", layout, "")
+        return colour.to_rgb(Image.frombytes(self._mode, self.size, stream, "jpeg", layout, ""))
 
 
 def _segments(data: bytes, position: int) -> Iterator[Segment]:
@@ -206,4 +222,4 @@ def _segments(data: bytes, position: int) -> Iterator[Segment]:
 
 
 def _cut(what: str) -> SampleError:
-    return SampleError("truncated_image", f"the JPEG file {what}")
+    return truncated(f"the JPEG file {what}")
