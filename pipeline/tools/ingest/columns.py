@@ -68,7 +68,7 @@ def image_name(cell: str) -> str:
 
 
 def names_an_image(cell: str) -> bool:
-    return "." in cell and is_image_field(image_name(cell))
+    return "." in cell and is_image_field(image_name(cell), codecs=True)
 
 
 def count_known(headings: Sequence[str], options: IngestOptions) -> int:

@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from pipeline.errors import UsageError
-from pipeline.images.decode import IMAGE_EXTENSIONS
 from pipeline.storage import Storage, basename, below, normalize, redact
 from pipeline.tools.ingest.captions import Captions, read_caption_file, read_sidecar
 from pipeline.tools.ingest.columns import (
@@ -195,7 +194,7 @@ def take_inventory(
     source: ImageSource,
     options: IngestOptions,
     progress: ShowProgress,
-    extensions: Collection[str] = IMAGE_EXTENSIONS,
+    extensions: Collection[str],
 ) -> Inventory:
     """Without `--captions`, captions come from .txt and metadata files among the images."""
     pairing = _Pairing(source, options, extensions)

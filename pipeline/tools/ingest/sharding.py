@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import posixpath
 import tempfile
 from collections.abc import Iterator
@@ -13,12 +14,15 @@ from typing import Any, BinaryIO
 
 from pipeline.errors import RefusedError, SampleError, StorageError, UsageError
 from pipeline.images.containers import find_format
+from pipeline.images.decode import CODEC_EXTENSIONS, IMAGE_EXTENSIONS
 from pipeline.shards.webdataset import SHARD_SUFFIX
 from pipeline.shards.write import ShardWriter, shard_bytes
 from pipeline.storage import Storage, below, is_leftover, join, normalize, redact
 from pipeline.tools.ingest.inventory import PlannedSample, ShowProgress, take_inventory
 from pipeline.tools.ingest.options import IngestOptions
 from pipeline.tools.ingest.source import ImageSource, open_source
+
+log = logging.getLogger(__name__)
 
 RECORD = "_meta/ingest.json"
 """By this, a later run knows the tars in the output as its own."""
@@ -51,14 +55,16 @@ def ingest_images(
     with ExitStack() as opened:
         try:
             source = opened.enter_context(open_source(storage, normalize(images)))
-            inventory = take_inventory(storage, source, options, progress)
+            earlier = _read_record(storage, output)
+            extensions = _image_extensions({} if options.overwrite else earlier)
+            inventory = take_inventory(storage, source, options, progress, extensions)
             samples, lists = inventory.samples, inventory.lists
             lists["ignored"] = [
                 name for name in lists["ignored"] if not _is_ours(source.files[name].url, output)
             ]
             shards = _plan_shards(len(samples), options.shard_size)
             record = _describe_plan(source, samples, shards) | lists
-            finished = _claim_output(storage, output, record, overwrite=options.overwrite)
+            finished = _claim_output(storage, output, earlier, record, overwrite=options.overwrite)
         except StorageError as error:
             raise UsageError(str(error)) from None
         to_do = {name: shard for name, shard in shards.items() if name not in finished}
@@ -67,6 +73,15 @@ def ingest_images(
             progress(number + 1, len(samples), f"{number + 1:,} of {len(samples):,} {noun}")
     text_only = sum(not sample.images for sample in samples)
     return Ingested(redact(output), len(shards), len(to_do), len(samples), text_only, lists)
+
+
+def _image_extensions(earlier: dict[str, Any]) -> frozenset[str]:
+    """An output that began without HEIC and JPEG XL stays so: they would renumber its samples."""
+    endings = tuple(f".{extension}" for extension in CODEC_EXTENSIONS)
+    if not any(str(name).lower().endswith(endings) for name in earlier.get("ignored", ())):
+        return IMAGE_EXTENSIONS | CODEC_EXTENSIONS
+    log.warning("This output began without HEIC and JPEG XL images. --overwrite takes them too.")
+    return IMAGE_EXTENSIONS
 
 
 def _is_ours(url: str, output: str) -> bool:
@@ -105,7 +120,12 @@ def _describe_plan(
 
 
 def _claim_output(
-    storage: Storage, output: str, record: dict[str, Any], *, overwrite: bool
+    storage: Storage,
+    output: str,
+    earlier: dict[str, Any],
+    record: dict[str, Any],
+    *,
+    overwrite: bool,
 ) -> set[str]:
     """Readies the folder for the record's shards, and returns those that are there already.
 
@@ -115,7 +135,6 @@ def _claim_output(
     if storage.stat(output):
         raise UsageError(f"{redact(output)} is a file. Give --output a folder.")
     listed = storage.list(output)
-    earlier = _read_record(storage, output) if RECORD in listed else {}
     tars = {name for name in listed if SHARD_SUFFIX.search(name)}
     sizes = earlier.get("shards", {})
     if foreign := sorted(name for name in tars if sizes.get(name) != listed[name].size):
@@ -139,16 +158,18 @@ def _claim_output(
 
 def _read_record(storage: Storage, output: str) -> dict[str, Any]:
     url = join(output, RECORD)
+    if not storage.stat(url):
+        return {}
     try:
         record = json.loads(storage.read(url))
     except (RecursionError, ValueError):
         record = None
-    is_ours = isinstance(record, dict) and record.get("format") == FORMAT
-    if not is_ours or not isinstance(record.get("shards"), dict):
-        raise UsageError(
-            f"{redact(url)} is damaged, or from a newer shardtok. Choose another --output."
-        )
-    return record
+    match record:
+        case {"format": 1, "shards": dict(), "ignored": list()}:
+            return record
+    raise UsageError(
+        f"{redact(url)} is damaged, or from a newer shardtok. Choose another --output."
+    )
 
 
 def _write_shards(

@@ -26,7 +26,7 @@ FILES = {
     "b/v1.2 é.JPEG.TXT": "très bien".encode(),
     "b/c.jpg": image_bytes(3),
     "b/gone.txt": b"its image is missing",
-    "b/d.heic": b"unsupported",
+    "b/d.mov": b"unsupported",
     "b/._c.jpg": b"resource fork",
     ".ipynb_checkpoints/a.jpg": image_bytes(0),
 }
@@ -78,7 +78,7 @@ def test_the_command_copies_images_with_their_captions_and_lists_the_rest(photos
         "missing": ["b/gone.txt"],
         "uncaptioned": ["b/c.jpg"],
         "too_large": [],
-        "ignored": ["b/d.heic"],
+        "ignored": ["b/d.mov"],
     }
     assert list(shard_bytes(out)) == ["00000.tar", "00001.tar"]
     found = {sample.key: sample.fields for sample in samples_in(out)}
@@ -217,6 +217,33 @@ def test_a_caption_file_may_lie_inside_the_zip_and_name_files_without_extensions
     result = ingest_images(write_zip(tmp_path / "z.zip", files), out, captions=["cc.tsv"])
     assert [list(sample.fields) for sample in samples_in(out)] == [["png", "txt", "json"]]
     assert result.lists["ignored"] == ["LICENSE"]
+
+
+def test_heic_and_jpeg_xl_are_copied_like_any_image(tmp_path, out):
+    files = {"a.HEIC": b"heic", "b.jxl": b"jxl", "c.csv": b"a.HEIC,one\nb.jxl,two"}
+    ingest_images(write_folder(tmp_path / "phone", files), out, captions="c.csv")
+    assert captions_in(out) == {"a.HEIC": ["one"], "b.jxl": ["two"]}
+    first, second = samples_in(out)
+    assert (first.fields["heic"], second.fields["jxl"]) == (b"heic", b"jxl")
+
+
+def test_an_output_that_began_without_heic_takes_it_only_when_overwritten(photos, out):
+    ingest_images(photos, out)
+    (photos / "0.heic").write_bytes(b"heic")
+    record = json.loads((out / "_meta/ingest.json").read_text())
+    record["ignored"].append("0.heic")  # as release 0.1.0 lists it
+    (out / "_meta/ingest.json").write_text(json.dumps(record))
+    for _ in range(2):
+        assert ingest_images(photos, out).shards_written == 0
+    assert ingest_images(photos, out, overwrite=True).samples == 5
+    assert ingest_images(photos, out).shards_written == 0
+
+
+@pytest.mark.parametrize("record", ["[]", '{"format": 2}', '{"format": 1, "shards": 7}', "{"])
+def test_a_damaged_record_is_named(photos, out, record):
+    write_folder(out, {"_meta/ingest.json": record.encode()})
+    with pytest.raises(UsageError, match="is damaged"):
+        ingest_images(photos, out)
 
 
 def test_odd_names_are_kept_as_text_and_never_become_keys(tmp_path, out):
