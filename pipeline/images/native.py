@@ -9,6 +9,7 @@ import ctypes
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
@@ -53,7 +54,9 @@ def _compile() -> Kernels:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.check_jit_execution()
-    cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    cpu, features = llvm.get_host_cpu_name(), ""
+    with suppress(RuntimeError):  # Where LLVM cannot list them, the CPU's name implies them.
+        features = llvm.get_host_cpu_features().flatten()
     machine = llvm.Target.from_default_triple().create_target_machine(cpu, features, opt=3)
     folder = resources.files(__package__)
     source = "".join((folder / name).read_text() for name in ("resize.ll", "phash.ll"))
