@@ -23,6 +23,7 @@ MEASURES = {
     "stock": stock.compare,
     "memory": memory.by_shard_size,
     "planning": planning.by_shard_count,
+    "start": planning.first_shard,
     "idle": planning.idle_requests,
     "sizing": sizing.cores_for_a_gpu,
 }

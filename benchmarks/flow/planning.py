@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.flow.workload import in_new_process, peak_megabytes, write_corpus
-from benchmarks.timing import print_table
+from benchmarks.timing import Spread, print_table
 from pipeline.output.layout import Output
 from pipeline.output.manifest import read_manifest
 from pipeline.output.receipt import Receipt, output_version, receipt_key, receipt_path
@@ -42,6 +42,26 @@ def by_shard_count(folder: Path, model: Path, _rounds: int) -> None:
         rows[-1] += [f"{seconds:.1f}", f"{megabytes:.0f}"]
     headings = ["shards", "planned, s", "first shard done, s", "driver, MB"]
     print_table([*headings, "idle rerun, s", "driver, MB"], rows)
+
+
+def first_shard(folder: Path, model: Path, rounds: int) -> None:
+    """Seconds from the call until the first shard is done, on a local disk and a Ray of its own."""
+    counts = 40, 40_000
+    for count in counts:
+        corpus = write_corpus(folder / f"in{count}", [1], (64, 64))
+        for number in range(1, count):
+            (corpus / f"{number:06d}x.tar").hardlink_to(corpus / "00000.tar")
+
+    def wait(count: int, number: int) -> float:
+        output = folder / f"out{count}-{number}"
+        return in_new_process(_until_first_shard, folder / f"in{count}", output, model)[1]
+
+    waits = [[wait(count, number) for count in counts] for number in range(rounds)]
+    few, many = (Spread(column) for column in zip(*waits, strict=True))
+    print_table(
+        [*(f"of {count:,} shards, s" for count in counts), "ratio"],
+        [[f"{few:.1f}", f"{many:.1f}", f"{many / few:.2f}"]],
+    )
 
 
 def idle_requests(folder: Path, model: Path, _rounds: int) -> None:

@@ -106,7 +106,7 @@ class Tracker:
         self._heartbeats: dict[str, tuple[float, Heartbeat]] = {}
         self._causes_of_death: dict[str, Failure] = {}
         self._starting: dict[str, str] = {}
-        self._failed_starts = 0
+        self._failed_starts = self._reached = 0
         self._failures_in_a_row: Counter[str] = Counter()
         self._any_done = False
         self._stop: ShardtokError | None = None
@@ -131,12 +131,18 @@ class Tracker:
     @_locked
     def assign(self, index: int) -> tuple[Shard, bool] | None:
         """The shard and whether to isolate it, or None if nothing is left to do."""
+        self._reached = max(self._reached, index + 1)
         if self._stop or index in self._settled:
             return None
         history = self._histories[index]
         if history.open:
             self._record_death(index, history, *history.open)
         return None if index in self._settled else (self._shards[index], history.isolated)
+
+    @_locked
+    def reached(self) -> int:
+        """How far down the list of shards the workers have come."""
+        return self._reached
 
     @_locked
     def begin(self, index: int, worker: str, node: str) -> bool:

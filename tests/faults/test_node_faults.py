@@ -43,8 +43,12 @@ def node_of(cluster, pid):
 
 @pytest.mark.parametrize(("workers", "losses"), [(2, 1), (1, 2)], ids=["no spare", "spare"])
 def test_a_lost_nodes_shards_are_redone_without_retries(
-    job, clean, out, cluster, gate, workers, losses
+    job, clean, corpus, out, cluster, gate, workers, losses, monkeypatch
 ):
+    # Some rows are on the node when it is lost, some are queued, and most are not made yet.
+    monkeypatch.setattr("pipeline.execution.cluster.dataset.LEAST_ROWS_AHEAD", 1)
+    for number in range(4, 24):
+        write_tar(corpus / f"{number:05d}.tar", sample_members(number, 1))
     for _ in range(losses + 1):
         cluster.add_node(num_cpus=1, num_gpus=1)
     lost = []
@@ -73,7 +77,7 @@ def test_a_pool_says_what_it_lacks_and_starts_when_a_gpu_joins(job, cluster, out
             assert any(
                 "each with 1 GPU" in line and "has 0 GPUs and 1 CPU" in line for line in lines
             )
-            assert not progress.workers
+            assert (progress.workers, progress.waiting_for) == (0, "a node with 1 GPU")
             cluster.add_node(num_cpus=1, num_gpus=1)
 
     summary = job(executor="ray", address=cluster.address, workers="1:4", on_progress=add_gpu)

@@ -8,7 +8,7 @@ import pickle
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, cast
@@ -17,6 +17,7 @@ import ray
 
 from pipeline import __version__
 from pipeline.errors import ShardtokError, UsageError
+from pipeline.execution.cluster.endpoint import Endpoint
 from pipeline.execution.cluster.nodes import Paths, check_paths, live_nodes
 from pipeline.execution.cluster.placement import Placement
 from pipeline.execution.runner import Runner
@@ -27,14 +28,6 @@ from pipeline.resources import Resources
 from pipeline.storage import redact
 
 REPORT_SECONDS = 0.5
-_ENDPOINTS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
-_WITH_ENDPOINT = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-    "AWS_DEFAULT_REGION",
-    "AWS_REGION",
-)
 
 
 @dataclass(frozen=True)
@@ -47,14 +40,8 @@ class ActorConfig:
     paths: Paths
     home: str | None
     """The user's, where Ray was started under another."""
-    endpoint: Mapping[str, str]
+    endpoint: Endpoint
     version: str = __version__
-
-
-def own_endpoint() -> dict[str, str]:
-    """The driver's own S3 server with its keys. For AWS itself, nodes use their own roles."""
-    named = any(name in os.environ for name in _ENDPOINTS)
-    return {k: v for k, v in os.environ.items() if named and k in _ENDPOINTS + _WITH_ENDPOINT}
 
 
 class TrackerActor(Tracker):
@@ -123,8 +110,7 @@ def _start(tracker: TrackerActor, node_id: str, held: ExitStack) -> Runner:
         )
     if config.home:
         os.environ["HOME"] = config.home
-    if not own_endpoint():
-        os.environ.update(config.endpoint)
+    config.endpoint.adopt()
     check_paths(config.paths)
     context: RunContext = pickle.loads(config.context)
     logs = _collect_logs(context.task.options.verbose)

@@ -8,13 +8,13 @@ import secrets
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from unittest import mock
 
 from pipeline.errors import UsageError
 from pipeline.execution import signals
-from pipeline.execution.cluster.local import local_ray
+from pipeline.execution.cluster import internals
+from pipeline.execution.cluster.local import UV_SWITCH, local_ray
 from pipeline.execution.loopback import RAY_ENVIRONMENT
 from pipeline.job.execution import Execution
 from pipeline.storage import redact
@@ -33,17 +33,16 @@ def connected(options: Execution) -> Iterator[bool]:
     variables = {} if options.verbose else _QUIET
     with ExitStack() as stack:
         if is_own := address == "local":
-            token = secrets.token_hex(32)
-            wait_for_address = stack.enter_context(local_ray(token, options.verbose))
-            variables = {**variables, **RAY_ENVIRONMENT, "RAY_AUTH_TOKEN": token}
+            secret = secrets.token_hex(32)
+            wait_for_address = stack.enter_context(local_ray(secret, options.verbose))
+            variables = {**variables, **RAY_ENVIRONMENT, "RAY_AUTH_TOKEN": secret}
         else:
             _check_address(address)
-        with mock.patch.dict(os.environ, variables):
+        with _environment(variables):
             import ray.data  # noqa: F401  (It takes seconds, as starting Ray does.)
 
             if not options.verbose:
-                # Ray prints what befalls nodes and actors, whatever `log_to_driver` says.
-                stack.enter_context(mock.patch("ray._private.worker.print_to_stdstream"))
+                stack.enter_context(internals.muted_events())
             stack.callback(_disconnect)
             _join(wait_for_address() if is_own else address, options.verbose)
         yield is_own
@@ -52,11 +51,13 @@ def connected(options: Execution) -> Iterator[bool]:
 def _join(address: str, verbose: bool) -> None:
     import ray
 
-    _forget_token()
+    internals.forget_cluster_secret()
     try:
         with _keeping_our_handler(), ExitStack() as stack:
             if not verbose:
                 stack.enter_context(_muted_stderr())
+            if UV_SWITCH not in os.environ:
+                stack.enter_context(internals.no_uv_upload())
             level = logging.INFO if verbose else logging.CRITICAL
             ray.init(address, log_to_driver=verbose, logging_level=level)
     except Exception as error:
@@ -69,12 +70,22 @@ def _disconnect() -> None:
     if not signals.process_is_ending():
         with _keeping_our_handler():
             sys.modules["ray"].shutdown()
-        _forget_token()
+        internals.forget_cluster_secret()
 
 
-def _forget_token() -> None:
-    """Ray reads it once for each process, but another cluster has another."""
-    sys.modules["ray"]._raylet.AuthenticationTokenLoader.instance().reset_cache()
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Touches no other variable, since the lease's thread may be reading its credentials."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 @contextmanager
@@ -82,7 +93,7 @@ def _keeping_our_handler() -> Iterator[None]:
     """Ray's handlers, in Python and in C++, would end the process with the lease still held."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        with mock.patch("ray._private.utils.set_sigterm_handler"):
+        with internals.no_sigterm_handler():
             yield
     finally:
         if handler is not None and signals.in_main_thread():

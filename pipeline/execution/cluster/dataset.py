@@ -2,46 +2,68 @@
 
 from __future__ import annotations
 
-import logging
 import threading
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+import pyarrow
 import ray.data
+from ray.data.block import BlockMetadata
 
 from pipeline.execution.cluster.actors import WorkerActor
+from pipeline.execution.cluster.internals import ExecutorHandle, let_tasks_run_ahead
 from pipeline.execution.cluster.placement import Placement
 from pipeline.execution.runner import SHARDS_AT_ONCE
 from pipeline.execution.signals import process_is_ending
 from pipeline.storage import redact
 
-log = logging.getLogger(__name__)
-
 MOST_INIT_DEATHS = 20
 """In a row, until a worker has started. It ends a run whose actors cannot even import us."""
-MANY_SHARDS = 5000
 CANCEL_SECONDS = 60
+LEAST_ROWS_AHEAD = 256
+POLL_SECONDS = 0.1
+_ROW_BYTES = 8
 
 
-class Flow(threading.Thread):
+class ShardNumbers(ray.data.Datasource):
+    """The numbers from 0, in order, made shortly before workers ask the tracker for them.
+
+    `from_items` would make every row before the first shard starts, at over 1 ms each.
+    """
+
+    def __init__(self, count: int, tracker: Any, ahead: int) -> None:
+        super().__init__()
+        self._count, self._tracker, self._ahead = count, tracker, ahead
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
+        about = BlockMetadata(self._count, size_bytes=None, input_files=None, exec_stats=None)
+        return [ray.data.ReadTask(partial(_rows, self._count, self._tracker, self._ahead), about)]
+
+
+def _rows(count: int, tracker: Any, ahead: int) -> Iterator[pyarrow.Table]:
+    reached = 0
+    for index in range(count):
+        while index >= reached + ahead:
+            time.sleep(POLL_SECONDS)
+            reached = ray.get(tracker.reached.remote())
+        yield pyarrow.table({"shard": [index]})
+
+
+class DatasetThread(threading.Thread):
     """Runs the dataset beside the main thread, which must stay free for signals."""
 
-    def __init__(self) -> None:
+    def __init__(self, dataset: Any) -> None:
         super().__init__(name="ray-data", daemon=True)
         self.error: str | None = None
-        self._executors: list[Any] = []
-
-    def begin(self, dataset: Any) -> None:
+        self.ended = threading.Event()
+        """Use this and not `join`: after a signal in `join`, `is_alive` is false too early."""
+        self.executor = ExecutorHandle(dataset)
         self._dataset = dataset
-        create = dataset._create_executor
-
-        # Ray offers no way to end a dataset that has not given its first row.
-        def create_and_keep() -> Any:
-            self._executors.append(create())
-            return self._executors[-1]
-
-        dataset._create_executor = create_and_keep
-        self.start()
 
     def run(self) -> None:
         try:
@@ -49,33 +71,32 @@ class Flow(threading.Thread):
                 pass
         except Exception as error:
             self.error = last_line(error)
-
-    def bear_failed_starts(self) -> None:
-        """Else one broken node would end the run, since a steady pool starts no other actor."""
-        for executor in self._executors:
-            for operator in executor._topology:
-                operator.data_context.max_consecutive_actor_init_deaths = -1
+        finally:
+            self.ended.set()
 
     def cancel(self) -> None:
-        """Waits for the thread, since a later call of Ray's from it would join some cluster."""
+        """Waits for the thread, since a later Ray call from it would join some other cluster."""
         for _ in range(0 if process_is_ending() else 10 * CANCEL_SECONDS):
-            if not self.is_alive():
+            if self.ended.is_set():
                 return
-            for executor in self._executors:
-                if executor.is_alive():
-                    with suppress(Exception):
-                        executor.shutdown(force=True)
-            self.join(0.1)
+            self.executor.shut_down()
+            self.ended.wait(0.1)
 
 
 def build_dataset(
     shards: int, placement: Placement, first_size: int, tracker: Any, verbose: bool
 ) -> Any:
-    if shards >= MANY_SHARDS:
-        log.info("Handing %s shards to Ray Data, at about 1 ms each.", f"{shards:,}")
-    rows = [{"shard": index} for index in range(shards)]
-    dataset = ray.data.from_items(rows, override_num_blocks=len(rows))
+    ahead = max(LEAST_ROWS_AHEAD, 2 * SHARDS_AT_ONCE * first_size)
+    # One task makes the rows, so they keep their order. It runs on the driver's node, so no lost
+    # node holds any, and it asks for no core, since the workers may have them all.
+    dataset = ray.data.read_datasource(
+        ShardNumbers(shards, tracker, ahead),
+        override_num_blocks=1,
+        num_cpus=0,
+        label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+    )
     _configure(dataset.context, verbose)
+    let_tasks_run_ahead(dataset.context, ahead)
     # With no more shards than workers, one that took two would leave another idle.
     at_once = SHARDS_AT_ONCE if shards > first_size else 1
     strategy = ray.data.ActorPoolStrategy(
@@ -96,6 +117,8 @@ def build_dataset(
 
 
 def _configure(context: Any, verbose: bool) -> None:
+    # A block goes whole to one actor, so no two rows may be joined into one.
+    context.target_max_block_size = _ROW_BYTES - 1
     context.enable_progress_bars = False
     context.print_on_execution_start = verbose
     # The watchdog judges progress by samples. A shard may take any time.

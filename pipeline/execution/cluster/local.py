@@ -1,7 +1,7 @@
 """A Ray for one run, on loopback, kept by a process of its own.
 
 The keeper ends every process of that Ray when its standard input closes, so also when the driver is
-killed. No signal reaches them: the driver needs its Ray until it has stopped in good order.
+killed. No signal reaches them: the driver needs its Ray until it has stopped cleanly.
 """
 
 from __future__ import annotations
@@ -23,16 +23,18 @@ import psutil
 from pipeline.errors import UsageError
 from pipeline.execution.loopback import RAY_ENVIRONMENT, RAY_RESOURCES, quiet_home
 
+UV_SWITCH = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 OBJECT_STORE_BYTES = 200 << 20
 """Only the shards' numbers pass through it."""
 
 
 @contextmanager
-def local_ray(token: str, verbose: bool) -> Iterator[Callable[[], str]]:
+def local_ray(secret: str, verbose: bool) -> Iterator[Callable[[], str]]:
     """Yields a function that waits for its address."""
     variables = {
         **RAY_ENVIRONMENT,
-        "RAY_AUTH_TOKEN": token,
+        "RAY_AUTH_TOKEN": secret,
+        UV_SWITCH: "0",
         "PYTHONPATH": os.pathsep.join(sys.path),
         "PYTHONUSERBASE": site.getuserbase(),
     }

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from ray.util.metrics import Counter, Gauge
 
+from pipeline.execution.cluster import internals
 from pipeline.execution.tracker import Update
 from pipeline.output.runs import RUN_COUNTS
 from pipeline.output.summary import device_busy
@@ -32,8 +33,7 @@ class Metrics:
         self._counted: dict[str, float] = {}
         self._window: tuple[float, Mapping[str, float]] = 0.0, {}
         for counter in self._counters.values():
-            # So that a rate can be taken from the start. `inc` refuses zero.
-            counter._record(0)
+            internals.start_at_zero(counter)  # So that a rate can be taken from the start.
 
     def add(self, update: Update) -> None:
         for key, counter in self._counters.items():

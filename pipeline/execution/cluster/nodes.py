@@ -6,12 +6,12 @@ import os
 import socket
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pipeline.errors import UsageError
+from pipeline.execution.cluster import internals
 from pipeline.execution.cluster.placement import Cluster, Node
 from pipeline.execution.task import RunContext
 from pipeline.output.runs import run_path
@@ -39,14 +39,15 @@ def live_node_ids() -> set[str]:
 
 
 def look_at_cluster(is_own: bool) -> Cluster:
-    most: dict[str, int] = {}
-    with suppress(Exception):  # Private to Ray. Without it, a head that has CPUs is less safe.
-        most = ray._private.state.state.get_max_resources_from_cluster_config() or {}
-    return Cluster(live_nodes(), is_own, most.get("GPU", 0) > 0)
+    return Cluster(live_nodes(), is_own, internals.autoscaler_has_gpus())
 
 
 def on_node(node_id: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node_id, soft=False)
+
+
+def on_this_node() -> NodeAffinitySchedulingStrategy:
+    return on_node(ray.get_runtime_context().get_node_id())
 
 
 def local_paths(context: RunContext, shards: Sequence[Shard]) -> Paths:
@@ -56,7 +57,7 @@ def local_paths(context: RunContext, shards: Sequence[Shard]) -> Paths:
     if example := next(filter(os.path.exists, files), None):
         paths["the input"] = task.inputs.root, example
     if is_local(task.output.url):
-        if "/runtime_resources/working_dir_files/" in task.output.url:
+        if internals.is_in_job_folder(task.output.url):
             raise UsageError(
                 f"the output {task.output} lies in the job's working directory, which Ray removes "
                 "when the job ends. Put it on S3, or on a disk that every node mounts."

@@ -51,8 +51,11 @@ class Placement:
     """Zero for a GPU worker that takes its GPU's share of whatever node it lands on."""
 
     def room_on(self, node: Node) -> int:
-        shares = [(node.gpus, self.gpus), (node.cpus, self.cpus)]
-        return min(math.floor(has / needs + 1e-6) for has, needs in shares if needs)
+        rooms = [math.floor(node.cpus / self.cpus + 1e-6)] if self.cpus else []
+        if self.gpus:
+            # A worker's fraction must lie on one GPU, so what is left over on each is of no use.
+            rooms.append(math.floor(node.gpus) * math.floor(1 / self.gpus + 1e-6))
+        return min(rooms)
 
     def room_in(self, cluster: Cluster) -> int:
         return sum(map(self.room_on, cluster.nodes))
@@ -65,11 +68,14 @@ class Placement:
         share = self.cpus or node.cpus / max(1, min(self.room_on(node), self.most))
         return max(1, int(share))
 
+    def needs(self) -> str:
+        return _amounts(self.gpus, self.cpus)
+
     def shortage(self, cluster: Cluster) -> str:
         way_out = "Pass --gpus-per-worker 0 to use CPUs" if self.gpus > cluster.gpus else ""
         return (
             f"The job asks for {counted(self.least, 'worker')}, each with "
-            f"{_amounts(self.gpus, self.cpus)}, but {cluster}. "
+            f"{self.needs()}, but {cluster}. "
             f"{way_out or 'See --workers and --cpus-per-worker'}."
         )
 

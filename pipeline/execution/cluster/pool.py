@@ -8,6 +8,7 @@ import time
 from collections.abc import Generator
 from concurrent.futures import wait
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +18,21 @@ from ray import cloudpickle
 
 from pipeline.errors import ShardtokError, UsageError
 from pipeline.execution.cluster import nodes
-from pipeline.execution.cluster.actors import ActorConfig, TrackerActor, own_endpoint
-from pipeline.execution.cluster.dataset import Flow, build_dataset, last_line
+from pipeline.execution.cluster.actors import ActorConfig, TrackerActor
+from pipeline.execution.cluster.dataset import DatasetThread, build_dataset, last_line
+from pipeline.execution.cluster.endpoint import Endpoint
 from pipeline.execution.cluster.metrics import Metrics
 from pipeline.execution.cluster.placement import Cluster, Placement, place
 from pipeline.execution.plan import Plan
 from pipeline.execution.task import RunContext
 from pipeline.execution.tracker import Update
+from pipeline.wording import counted
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.25
-FIRST_COMPLAINT_SECONDS = 15.0
-NEXT_COMPLAINT_SECONDS = 300.0
+FIRST_WARNING_SECONDS = 15.0
+NEXT_WARNING_SECONDS = 300.0
 
 
 def run_pool(context: RunContext, plan: Plan, is_own: bool) -> Generator[Update]:
@@ -38,23 +41,26 @@ def run_pool(context: RunContext, plan: Plan, is_own: bool) -> Generator[Update]
     _announce(placement, cluster, task.wants_gpu and task.options.gpus_per_worker is None)
     paths = {} if is_own else nodes.local_paths(context, shards)
     home = os.fspath(Path.home()) if is_own else None
-    config = ActorConfig(cloudpickle.dumps(context), placement, paths, home, own_endpoint())
-    here = nodes.on_node(ray.get_runtime_context().get_node_id())
-    tracker = ray.remote(num_cpus=0, scheduling_strategy=here)(TrackerActor).remote(
+    endpoint = Endpoint.of_driver(task.options.storage_options)
+    config = ActorConfig(cloudpickle.dumps(context), placement, paths, home, endpoint)
+    tracker = ray.remote(num_cpus=0, scheduling_strategy=nodes.on_this_node())(TrackerActor).remote(
         config, shards, plan.failed_before, task.options.retries, nodes.live_node_ids
     )
-    flow = Flow()
+    thread = None
     try:
         if paths and (hosts := [node for node in cluster.nodes if placement.room_on(node)]):
             nodes.check_paths_on(hosts, paths)
         size = placement.first_size(cluster)
-        flow.begin(build_dataset(len(shards), placement, size, tracker, task.options.verbose))
-        yield from _listen(tracker, flow, placement, Metrics(str(task.output)), is_own)
+        dataset = build_dataset(len(shards), placement, size, tracker, task.options.verbose)
+        thread = DatasetThread(dataset)
+        thread.start()
+        yield from _listen(tracker, thread, placement, Metrics(str(task.output)), is_own)
     finally:
         # A worker asks the tracker before each upload, so this stops all writing.
         with suppress(Exception):
             ray.kill(tracker)
-        flow.cancel()
+        if thread:
+            thread.cancel()
 
 
 def _announce(placement: Placement, cluster: Cluster, chose_device: bool) -> None:
@@ -70,26 +76,37 @@ def _announce(placement: Placement, cluster: Cluster, chose_device: bool) -> Non
 
 
 def _listen(
-    tracker: Any, flow: Flow, placement: Placement, metrics: Metrics, is_own: bool
+    tracker: Any, thread: DatasetThread, placement: Placement, metrics: Metrics, is_own: bool
 ) -> Generator[Update]:
-    complain_at = time.monotonic() + FIRST_COMPLAINT_SECONDS
+    warn_at = time.monotonic() + FIRST_WARNING_SECONDS
     while True:
-        was_alive = flow.is_alive()
+        had_ended = thread.ended.is_set()
         update = _poll(tracker)
         metrics.add(update)
         if update.workers:
-            flow.bear_failed_starts()
-        yield update
-        if not was_alive:
-            if flow.error:
-                raise ShardtokError(f"Ray Data failed: {flow.error}")
+            # A pool of a fixed size starts no other actor, so one broken node would end the run.
+            thread.executor.tolerate_failed_starts()
+        yield replace(update, waiting_for=_waiting_for(update, placement))
+        if had_ended:
+            if thread.error:
+                raise ShardtokError(f"Ray Data failed: {thread.error}")
             return
         if update.workers or update.loading:
-            complain_at = time.monotonic() + FIRST_COMPLAINT_SECONDS
-        elif time.monotonic() > complain_at:
-            complain_at = time.monotonic() + NEXT_COMPLAINT_SECONDS
-            _complain(placement, nodes.look_at_cluster(is_own))
-        flow.join(POLL_SECONDS)
+            warn_at = time.monotonic() + FIRST_WARNING_SECONDS
+        elif time.monotonic() > warn_at:
+            warn_at = time.monotonic() + NEXT_WARNING_SECONDS
+            _warn_of_no_workers(placement, nodes.look_at_cluster(is_own))
+        thread.ended.wait(POLL_SECONDS)
+
+
+def _waiting_for(update: Update, placement: Placement) -> str:
+    if update.workers:
+        return ""
+    if update.loading:
+        return f"{counted(update.loading, 'worker')} to load"
+    if any(map(placement.room_on, nodes.live_nodes())):
+        return "a worker's process to start"
+    return f"a node with {placement.needs()}"
 
 
 def _poll(tracker: Any) -> Update:
@@ -104,7 +121,7 @@ def _poll(tracker: Any) -> Update:
         ) from None
 
 
-def _complain(placement: Placement, cluster: Cluster) -> None:
+def _warn_of_no_workers(placement: Placement, cluster: Cluster) -> None:
     free = ray.available_resources()
     if not placement.room_in(cluster):
         log.warning("No worker can be placed. %s Waiting for nodes.", placement.shortage(cluster))

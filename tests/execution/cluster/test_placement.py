@@ -59,3 +59,11 @@ def test_a_gpu_worker_gets_its_share_of_its_own_node():
 @pytest.mark.parametrize(("gpus", "size"), [(0, 2), (5, 5), (20, 8)])
 def test_a_pool_starts_on_the_gpus_that_are_there(gpus, size):
     assert Placement(2, 8, 1, 0).first_size(cluster((96, gpus))) == size
+
+
+@pytest.mark.parametrize(
+    ("share", "workers"), [(0.4, 16), (0.25, 32), (0.3, 24), (0.1, 80), (0.6, 8)]
+)
+def test_a_fraction_of_a_gpu_never_spans_two(share, workers):
+    placement = place(Execution(gpus_per_worker=share), True, 100, cluster((96, 8), own=True))
+    assert (placement.least, placement.most) == (workers, workers)
