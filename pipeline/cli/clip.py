@@ -11,6 +11,7 @@ import typer
 
 from pipeline.cli.printing import JsonFlag, print_json, progress_bar, say
 from pipeline.errors import UsageError
+from pipeline.job.options import Job
 from pipeline.storage import Storage, redact
 from pipeline.text import NotTextError, decode_text
 
@@ -24,10 +25,10 @@ MODEL_HELP = "A folder or URL, a hub id as ORG/NAME[/FOLDER][@REVISION], or open
 DEVICE_HELP = "PyTorch's device, or OpenVINO's for an export. Default: PyTorch's GPU, or the CPU."
 PRECISION_HELP = "auto, fp32, fp16 or bf16. auto is fp16 on a GPU, and else follows the weights."
 
-Model = Annotated[str, typer.Option(metavar="MODEL", help=MODEL_HELP)]
-Device = Annotated[str | None, typer.Option(metavar="NAME", help=DEVICE_HELP)]
-Precision = Annotated[str, typer.Option(metavar="TYPE", help=PRECISION_HELP)]
-Folder = Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder, or its URL.")]
+ModelFlag = Annotated[str, typer.Option(metavar="MODEL", help=MODEL_HELP)]
+DeviceFlag = Annotated[str | None, typer.Option(metavar="NAME", help=DEVICE_HELP)]
+PrecisionFlag = Annotated[str, typer.Option(metavar="TYPE", help=PRECISION_HELP)]
+FolderFlag = Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder, or its URL.")]
 
 
 class Weights(StrEnum):
@@ -39,13 +40,13 @@ class Weights(StrEnum):
 @app.command()
 def classify(
     images: Annotated[list[str], typer.Argument(metavar="IMAGE", help="Paths or URLs.")],
-    model: Model,
+    model: ModelFlag,
     labels: Annotated[str, typer.Option(metavar="LABELS", help="Such as 'a cat,a dog'.")],
     template: Annotated[
         str, typer.Option(metavar="TEXT", help="The prompt for each label.")
-    ] = "a photo of {}",
-    device: Device = None,
-    precision: Precision = "auto",
+    ] = Job.model_fields["clip_template"].default,
+    device: DeviceFlag = None,
+    precision: PrecisionFlag = "auto",
     json: JsonFlag = False,
 ) -> None:
     """Rank labels for each image, best first.
@@ -74,7 +75,7 @@ def classify(
 
 @app.command()
 def embed(
-    model: Model,
+    model: ModelFlag,
     to: Annotated[str, typer.Option(metavar="FILE", help="The .npy file to write, or its URL.")],
     images: Annotated[
         list[str] | None, typer.Argument(metavar="IMAGE", help="Paths or URLs.")
@@ -85,8 +86,8 @@ def embed(
     texts: Annotated[
         str | None, typer.Option(metavar="FILE", help="A UTF-8 file with a text on each line.")
     ] = None,
-    device: Device = None,
-    precision: Precision = "auto",
+    device: DeviceFlag = None,
+    precision: PrecisionFlag = "auto",
     json: JsonFlag = False,
 ) -> None:
     """Write embeddings of images or of texts.
@@ -126,7 +127,7 @@ def import_(
             help="open_clip's name, such as ViT-B-16-SigLIP or MobileCLIP-S2, or its JSON file.",
         ),
     ],
-    to: Folder,
+    to: FolderFlag,
     tokenizer: Annotated[
         str | None,
         typer.Option(
@@ -151,8 +152,8 @@ def import_(
 
 @app.command()
 def export(
-    model: Model,
-    to: Folder,
+    model: ModelFlag,
+    to: FolderFlag,
     weights: Annotated[
         Weights, typer.Option(help="int8 takes a quarter of the space, and is faster.")
     ] = Weights.fp32,

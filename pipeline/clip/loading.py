@@ -7,7 +7,7 @@ import os
 from pipeline.clip.model import ClipModel
 from pipeline.clip.openvino.model import read_export
 from pipeline.clip.openvino.towers import Runtime
-from pipeline.clip.pytorch.loading import load_with_pytorch
+from pipeline.clip.pytorch import load_with_pytorch
 from pipeline.clip.source import ClipSource, locate_clip
 
 

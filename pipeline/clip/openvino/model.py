@@ -16,7 +16,7 @@ from pipeline.clip.model import ClipModel
 from pipeline.clip.openvino import graphs
 from pipeline.clip.openvino.towers import OpenVinoTowers, Runtime
 from pipeline.clip.preprocess import Preprocess
-from pipeline.clip.pytorch.loading import load_with_pytorch
+from pipeline.clip.pytorch import load_with_pytorch
 from pipeline.clip.source import (
     OPENVINO_CONFIG,
     OPENVINO_FORMAT,

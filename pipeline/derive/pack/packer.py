@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pipeline.derive.pack.layout import Part, lay_out
-from pipeline.derive.pack.sequences import Segment, pack_sequences
+from pipeline.derive.pack.sequences import LaidOutSample, pack_sequences
 from pipeline.derive.pack.vocabulary import TokenizerFiles, Vocabulary
 from pipeline.errors import SampleError
 from pipeline.execution.attempt import Attempt
@@ -39,9 +39,9 @@ class Packer:
                 attempt.liveness.beat()
         stats.settings.update(self._settings)
 
-    def segment(self, shard: str, sample: Sample) -> Segment:
+    def segment(self, shard: str, sample: Sample) -> LaidOutSample:
         parts = lay_out(pick_view(sample.fields, self._view), self._parts, self._vocabulary)
-        segment = Segment(shard, sample.key, parts)
+        segment = LaidOutSample(shard, sample.key, parts)
         if segment.length > self._length:
             detail = f"the sample has {segment.length:,} tokens, and --length is {self._length}"
             raise SampleError("too_long", detail)

@@ -12,7 +12,7 @@ from pipeline.output.codec import PackedSequence
 
 
 @dataclass(frozen=True)
-class Segment:
+class LaidOutSample:
     """One sample, as the ids of each of its parts."""
 
     shard: str
@@ -25,7 +25,7 @@ class Segment:
 
 
 def pack_sequences(
-    segments: Sequence[Segment], length: int, pad_id: int
+    segments: Sequence[LaidOutSample], length: int, pad_id: int
 ) -> Iterator[PackedSequence]:
     for indexes in fill_bins([segment.length for segment in segments], length):
         yield _join([segments[index] for index in indexes], length, pad_id)
@@ -48,7 +48,7 @@ def fill_bins(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     return sorted(sorted(indexes) for indexes in bins)
 
 
-def _join(segments: Sequence[Segment], length: int, pad_id: int) -> PackedSequence:
+def _join(segments: Sequence[LaidOutSample], length: int, pad_id: int) -> PackedSequence:
     input_ids = np.full(length, pad_id, "<u4")
     segment_of = np.zeros(length, "<u2" if length < 2**16 else "<u4")
     part_of = np.zeros(length, "u1")
