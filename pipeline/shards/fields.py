@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from math import prod
@@ -12,9 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from pipeline.errors import SampleError
 from pipeline.text import NotTextError, decode_text
 
 CAPTION_PATHS = ("txt", "text", "caption", "json.caption")
+MAX_JSON_DEPTH = 100
+"""A DataLoader's worker cannot pickle a value of a few hundred levels, and the loader hangs."""
+_HALF_A_PAIR = re.compile(r"[\ud800-\udfff]")
 
 
 def npy_bytes(array: np.ndarray) -> bytes:
@@ -40,18 +45,49 @@ def read_npy(data: bytes) -> np.ndarray:
     return flat.reshape(shape, order="F" if fortran else "C")
 
 
-def read_text(data: bytes) -> str:
-    """Bytes that are not valid Unicode become U+FFFD."""
+def read_text(data: bytes, field: str = "txt") -> str:
+    """No byte is replaced or dropped. What is not Unicode raises SampleError (`not_text`)."""
     try:
         return decode_text(data)
-    except NotTextError:
-        return data.decode("utf-8-sig", "replace")
+    except NotTextError as error:
+        raise SampleError("not_text", f"{field} {error}; save it as UTF-8", field) from None
+
+
+def as_text(value: str | bytes, field: str) -> str:
+    """A value that `look_up` gave, as text that every tokenizer takes; or SampleError."""
+    if isinstance(value, bytes):
+        return read_text(value, field)
+    if _HALF_A_PAIR.search(value):
+        detail = f"{field} has half of a surrogate pair, which is no character; remove it"
+        raise SampleError("not_text", detail, field)
+    return value
+
+
+def read_json(data: bytes) -> Any:
+    """ValueError if it is malformed, or nested more deeply than `MAX_JSON_DEPTH`."""
+    too_deep = ValueError(f"it is nested more than {MAX_JSON_DEPTH} levels deep")
+    text = decode_text(data)
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    if text.count("[") + text.count("{") > MAX_JSON_DEPTH and _depth(value) > MAX_JSON_DEPTH:
+        raise too_deep
+    return value
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [x for each in level for x in (each.values() if isinstance(each, dict) else each)]
+    return depth
 
 
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(("txt", "text", "transcript", "caption"), read_text),
     **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), int),
-    **dict.fromkeys(("json", "jsn"), json.loads),
+    **dict.fromkeys(("json", "jsn"), read_json),
     "npy": read_npy,
 }
 
@@ -71,13 +107,19 @@ def look_up(fields: Mapping[str, bytes], path: str) -> Any:
     """A field (`txt`) or a value inside a JSON one (`json.captions.0`); None if there is none."""
     steps = path.split(".")
     for length in range(len(steps), 0, -1):
-        name = ".".join(steps[:length])
-        if name in fields:
+        if (name := _find_field(fields, ".".join(steps[:length]))) is not None:
             value = decode_field(name, fields[name])
             for step in steps[length:]:
                 value = _step_into(value, step)
             return value
     return None
+
+
+def _find_field(fields: Mapping[str, bytes], name: str) -> str | None:
+    """In any case, as WebDataset's reader compares names."""
+    if name in fields:
+        return name
+    return next((each for each in fields if each.lower() == name.lower()), None)
 
 
 def _step_into(value: Any, step: str) -> Any:
@@ -91,23 +133,23 @@ def _step_into(value: Any, step: str) -> Any:
 def find_captions(
     fields: Mapping[str, bytes], paths: Sequence[str], split_lines: bool = False
 ) -> list[str]:
-    """The texts that are not blank at the first of `paths` that has any."""
+    """The texts at the first of `paths` that has any. Blanks and what is not text do not count."""
     for path in paths:
         value = look_up(fields, path)
         if isinstance(value, str):
-            value = value.split("\n") if split_lines and path in fields else [value]
-        texts = value if isinstance(value, list) else []
-        if captions := [text for text in texts if isinstance(text, str) and text.strip()]:
+            value = value.split("\n") if split_lines and _find_field(fields, path) else [value]
+        texts = [each for each in value if isinstance(each, str)] if isinstance(value, list) else []
+        if captions := [text for text in texts if text.strip() and not _HALF_A_PAIR.search(text)]:
             return captions
     return []
 
 
 def find_caption(fields: Mapping[str, bytes]) -> str | None:
-    """The caption that CLIP scores: the first of `CAPTION_PATHS` that exists, in any case."""
-    lowered = {name.lower(): data for name, data in fields.items()}
-    values = (look_up(lowered, path) for path in CAPTION_PATHS)
-    caption = next((value for value in values if value is not None), None)
-    if not isinstance(caption, str):
-        return None
-    # The round trip replaces half a surrogate pair, which JSON allows.
-    return caption.encode(errors="replace").decode().strip() or None
+    """The caption that CLIP scores: the first of `CAPTION_PATHS` that exists.
+
+    Raises SampleError (`not_text`) if that one is not Unicode.
+    """
+    for path in CAPTION_PATHS:
+        if (value := look_up(fields, path)) is not None:
+            return as_text(value, path).strip() or None if isinstance(value, str | bytes) else None
+    return None
