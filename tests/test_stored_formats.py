@@ -83,7 +83,9 @@ def test_a_derived_output_is_still_written_the_same(stored, name):
     assert data_files(stored / "again") == data_files(FIXTURE / name)
     manifest = (stored / "again/_meta/dataset.json").read_text()
     expected = (FIXTURE / name / "_meta/dataset.json").read_text()
-    assert manifest.replace(str(stored), "/mnt/example") == expected
+    written = json.loads(manifest.replace(str(stored), "/mnt/example"))
+    written["models"].pop("text", None)  # where the text tokenizer lies, outside the recipe
+    assert json.dumps(written) == json.dumps(json.loads(expected))
 
 
 def test_the_loader_reads_its_pack(stored):

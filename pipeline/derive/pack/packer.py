@@ -21,6 +21,7 @@ class Packer:
     ) -> None:
         self._length, self._parts, self._view = length, parts, view
         self._vocabulary, self._pad_id = Vocabulary(tokenizer), tokenizer.pad_token_id
+        self.vocab_size = self._vocabulary.size
         self._settings = library_versions("tokenizers")
 
     def convert(self, samples: Iterator[Sample], attempt: Attempt, spool: Spool) -> None:

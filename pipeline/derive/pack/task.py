@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from pipeline.derive.pack.layout import parse_layout
@@ -15,6 +16,7 @@ from pipeline.execution.task import Task
 from pipeline.job.derive import PackOptions
 from pipeline.output.codec import find_view
 from pipeline.output.layout import Output
+from pipeline.output.packed import TEXT_MODEL
 from pipeline.output.reader import ShardReader
 from pipeline.shards.naming import is_excluded
 from pipeline.shards.sample import InputFile, Sample
@@ -32,8 +34,12 @@ def pack_task(output: Output, options: PackOptions) -> Task:
         raise UsageError(f"{output} has several views. Pick one with --view: {', '.join(views)}.")
     tokenizer = read_text_tokenizer(options.text_tokenizer, source.manifest.codebook_size or 0)
     load = partial(Packer, options.length, parts, view, tokenizer)
-    _refuse_if_nothing_packs(load(), source)
-    return source.task("packed", {"view": view, **tokenizer.describe()}, load)
+    packer = load()
+    _refuse_if_nothing_packs(packer, source)
+    task = source.task("packed", {"view": view, **tokenizer.describe()}, load)
+    digest = task.manifest.recipe["text_tokenizer"]
+    text = {"name": tokenizer.name, "digest": digest, "vocab_size": str(packer.vocab_size)}
+    return replace(task, manifest=replace(task.manifest, models={TEXT_MODEL: text}))
 
 
 def _refuse_if_nothing_packs(packer: Packer, source: SourceOutput) -> None:

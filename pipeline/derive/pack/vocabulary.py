@@ -33,6 +33,8 @@ class TokenizerFiles:
     image_token_offset: int
     pad_token_id: int
     codebook_size: int
+    vocab_size: int
+    """As config.json states it, or 0."""
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -77,7 +79,8 @@ def parse_text_tokenizer(
             "Image ids reach %d, but vocab_size of %s is %d: enlarge its embeddings to train.",
             *(offset + codebook_size - 1, name, size),
         )
-    return TokenizerFiles(name, definition, offset, settings["pad_token_id"], codebook_size)
+    pad, size = settings["pad_token_id"], size if isinstance(size, int) else 0
+    return TokenizerFiles(name, definition, offset, pad, codebook_size, size)
 
 
 class Vocabulary:
@@ -86,6 +89,7 @@ class Vocabulary:
         self._with_marks, self._plain = _load(source), _load(source)
         self._plain.encode_special_tokens = True
         tokens = self._plain.get_vocab()
+        self.size = max(source.vocab_size, max(tokens.values()) + 1)
         self._marks = {text: token for text, token in tokens.items() if MARK.fullmatch(text)}
         added = self._plain.get_added_tokens_decoder()
         special = {token for token, entry in added.items() if entry.special}
