@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import json
+from collections.abc import Iterator
 
 _WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 
@@ -23,5 +25,17 @@ def decode_text(data: bytes, encoding: str | None = None) -> str:
         return data.decode(codec)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(codec, "ignore").count("\n") + 1
-        name = codec.removesuffix("-sig").replace("utf", "UTF")
-        raise NotTextError(f"is not valid {name} on line {line}") from None
+        raise NotTextError(f"is not valid {_name(codec)} on line {line}") from None
+
+
+def decode_lines(file: io.BufferedReader) -> Iterator[str]:
+    """The same for a file that need not fit in memory."""
+    codec = json.detect_encoding(file.peek(4))
+    try:
+        yield from io.TextIOWrapper(file, codec)
+    except UnicodeDecodeError:
+        raise NotTextError(f"is not valid {_name(codec)}") from None
+
+
+def _name(codec: str) -> str:
+    return codec.removesuffix("-sig").replace("utf", "UTF")

@@ -5,6 +5,7 @@ and `megatron` were made from it, and `ingested` from `images`. Never write any 
 """
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -95,6 +96,10 @@ def test_the_loader_reads_its_pack(stored):
 
 
 def test_its_ingest_is_kept_by_a_rerun_and_still_written_the_same(stored):
+    # Ingest goes by its files' times, which git does not keep.
+    times = 1798275567464199528, 1798275567464889423, 1798275567465419550
+    for number, time in enumerate(times):
+        os.utime(stored / f"images/{number}.jpg", ns=(time, time))
     for output, processed in (("ingested", 0), ("again", 2)):
         done = shardtok_here("ingest", "images", "--output", output, "--shard-size", 2, "--json")
         assert done.json["shards"] == {"total": 2, "processed": processed}

@@ -72,6 +72,7 @@ def run_attempt(
         finished_at=time.time(),
         run=context.run,
         node=node,
+        table_sha256=spool.table_sha256(),
     )
     with attempt.timed("write"):
         return writer.put_receipt(receipt, context.fingerprint)

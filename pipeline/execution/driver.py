@@ -71,6 +71,8 @@ def _prepare(
         listings = take_listings(task)
         on_wait("the checksums of copied shards")
         plan = make_plan(recognise_copies(listings, task.input_storage, writer), task.options)
+        if plan.todo:
+            plan = replace(plan, state=plan.state.in_format(task.manifest.format))
         on_wait("the plan to be saved")
         state = apply_plan(plan, writer)
         warn_of_surprises(task, state)

@@ -13,7 +13,10 @@ from pipeline.job.validation import InRecipe, Text, Texts, Words, flag_name, opt
 from pipeline.model.source import DEFAULT_MODEL
 
 DEFAULT_VIEW = "native:800"
-VIEW_HELP = "How images are sized: native, bucket, crop or square with :SIDE, or exact."
+VIEW_HELP = (
+    "How images are sized: native, bucket, crop, square or adm with :SIDE, or exact. "
+    "The ending +flip mirrors the result."
+)
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 
@@ -42,6 +45,17 @@ class Job(Execution):
         "A folder, a URL, or a hub id[@revision].",
         "MODEL",
         recipe=InRecipe(("weights", "model_config")),
+    )
+    encoder: Text | None = option(
+        None,
+        "Your own encoder, in place of the model's. Every node must be able to import it.",
+        "MODULE:CLASS",
+        recipe=True,
+    )
+    latents: Literal["both", "mean"] = option(
+        "both",
+        "For a VAE: store the mean and the standard deviation, or the mean alone.",
+        recipe=InRecipe(value=lambda job: None if job.latents == "both" else job.latents),
     )
     view: Texts = option(
         (DEFAULT_VIEW,),
@@ -108,6 +122,9 @@ class Job(Execution):
         None, "Decoding threads in a worker. Default: from its cores.", "N", ge=1
     )
     compile: bool | None = option(None, "Use torch.compile. Default: on a GPU only.")
+    fused: bool | None = option(
+        None, "Use the fused Triton kernels. Default: where they were measured to be faster."
+    )
 
     @property
     def views(self) -> tuple[View, ...]:

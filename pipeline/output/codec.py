@@ -26,6 +26,7 @@ CLIP_FIELDS = ("clip.json", "clip.image.npy", "clip.text.npy")
 """The CLIP stage's score, and its two optional embeddings, after the image's prefix."""
 SEQUENCE_ARRAYS = ("input_ids", "segments", "parts")
 SEQUENCE_SOURCES = "sources.json"
+LOSS_MASK = "loss_mask"
 
 
 def image_prefix(field: str, is_unique: bool = True) -> str:
@@ -151,14 +152,20 @@ class PackedSequence:
     """Likewise, the number of its part of the layout."""
     sources: Sequence[Mapping[str, Any]]
     """For each sample: its `shard` and `key`, and its `start` and `length` in the sequence."""
+    loss_mask: np.ndarray | None = None
+    """For conversations and documents: true where the model is to learn the token."""
 
     def encode(self) -> dict[str, bytes]:
         arrays = {f"{name}.npy": npy_bytes(getattr(self, name)) for name in SEQUENCE_ARRAYS}
+        if self.loss_mask is not None:
+            arrays[f"{LOSS_MASK}.npy"] = npy_bytes(self.loss_mask)
         return {**arrays, SEQUENCE_SOURCES: json.dumps(self.sources).encode()}
 
     @classmethod
     def decode(cls, fields: Mapping[str, bytes]) -> PackedSequence:
         arrays = {name: read_array(fields, name) for name in SEQUENCE_ARRAYS}
+        if f"{LOSS_MASK}.npy" in fields:
+            arrays[LOSS_MASK] = read_array(fields, LOSS_MASK)
         return cls(**arrays, sources=json.loads(fields[SEQUENCE_SOURCES]))
 
     @property

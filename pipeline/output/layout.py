@@ -14,6 +14,10 @@ MANIFEST = OUTPUT_MARK
 INDEX, SIZES, CARD = INDEXES = "index.json", "sizes.json", "README.md"
 
 
+def table_path(shard: str) -> str:
+    return shard.removesuffix(".tar") + ".parquet"
+
+
 @dataclass(frozen=True)
 class Output:
     url: str

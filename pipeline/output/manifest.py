@@ -12,7 +12,8 @@ from pipeline.output.kinds import KINDS
 from pipeline.output.layout import MANIFEST, Output
 from pipeline.output.records import digest, from_mapping
 
-FORMAT = 1
+FORMAT = 2
+"""The newest. An output keeps format 1 until it holds what release 0.1.0 would mishandle."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,10 @@ class Manifest:
     """For each model of the recipe: its `name`, and the `version` that had this `digest`."""
 
     @classmethod
-    def new(cls, kind: str, input_root: str, recipe: Mapping[str, Any], **more: Any) -> Manifest:
-        return cls(FORMAT, kind, input_root, recipe, digest(recipe), **more)
+    def new(
+        cls, kind: str, input_root: str, recipe: Mapping[str, Any], format: int = 1, **more: Any
+    ) -> Manifest:
+        return cls(format, kind, input_root, recipe, digest(recipe), **more)
 
     def continued_by(self, run: Manifest, input_root: str) -> Manifest:
         """After a later run of the same recipe, which may have found its files elsewhere."""

@@ -32,6 +32,7 @@ class Receipt:
     """`written`, `skipped` and `filtered` samples, `skipped:REASON`, `tokens`, `images`, ..."""
     skipped: Sequence[Mapping[str, Any]] = ()
     filtered: Sequence[Mapping[str, Any]] = ()
+    """Every such sample, unless the shard has a table. Then these are a few for each reason."""
     seconds: Mapping[str, float] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
     """What may change halfway: precision, kernels, limits and library versions."""
@@ -40,6 +41,7 @@ class Receipt:
     finished_at: float = 0.0
     run: str = ""
     node: str = ""
+    table_sha256: str | None = None
 
     @classmethod
     def parse(cls, data: bytes) -> Receipt | None:

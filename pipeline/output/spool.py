@@ -23,7 +23,9 @@ class Spool:
     """Holds a shard's files in one temporary file without a name, so a kill leaves nothing."""
 
     def __init__(self, kind: Kind, shard: str) -> None:
-        self._kind, self._shard = kind, shard
+        self._kind, self.shard = kind, shard
+        self.table: bytes | None = None
+        """The sample table. It is none of `paths`, and no part of `size` and `sha256`."""
         self._spans: dict[str, tuple[int, int]] = {}
         with _explain_full_disk():
             self._file = tempfile.TemporaryFile(prefix="shardtok-", buffering=0)  # noqa: SIM115
@@ -37,9 +39,9 @@ class Spool:
         if (
             path in self._spans
             or ".." in path.split("/")
-            or self._kind.shard_of(path) != self._shard
+            or self._kind.shard_of(path) != self.shard
         ):
-            raise ShardError("bad_name", f"{path!r} is no new file of {self._shard}")
+            raise ShardError("bad_name", f"{path!r} is no new file of {self.shard}")
         start = self._file.tell()
         writer = io.BufferedWriter(cast(io.RawIOBase, _Appender(self._file)), 1 << 16)
         yield cast(BinaryIO, writer)
@@ -49,10 +51,10 @@ class Spool:
     @contextmanager
     def create_tar(self) -> Iterator[ShardWriter]:
         """The shard's own tar. One that gets no sample is not stored."""
-        with self.create(self._shard) as file, ShardWriter(file) as tar:
+        with self.create(self.shard) as file, ShardWriter(file) as tar:
             yield tar
         if not tar.samples:
-            del self._spans[self._shard]
+            del self._spans[self.shard]
 
     @property
     def paths(self) -> list[str]:
@@ -69,6 +71,9 @@ class Spool:
             while block := file.read(1 << 20):
                 digest.update(block)
         return digest.hexdigest()
+
+    def table_sha256(self) -> str | None:
+        return None if self.table is None else hashlib.sha256(self.table).hexdigest()
 
     def open(self, path: str) -> BinaryIO:
         return cast(BinaryIO, io.BufferedReader(_Slice(self._file.fileno(), *self._spans[path])))

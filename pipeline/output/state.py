@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pipeline.errors import NotFoundError
 from pipeline.output.kinds import KINDS
-from pipeline.output.layout import MANIFEST, Output
+from pipeline.output.layout import MANIFEST, META, Output
 from pipeline.output.ledger import Ledger, LedgerEntry, Pending
 from pipeline.output.manifest import Manifest
 from pipeline.output.receipt import (
@@ -36,11 +36,17 @@ class OutputState:
     """Done, as far as sizes tell: their files have new versions, as after a copy."""
     leftovers: Sequence[str] = ()
     """The temporary files of killed processes."""
+    tables: Mapping[str, Entry] = field(default_factory=dict)
+    """The sample tables, by shard. A shard that has lost its table is still done."""
 
     @property
     def foreign(self) -> set[str]:
         """Shards with files that no run has recorded. A run lists a shard before it uploads it."""
         return self.files.keys() - self.ledger.done.keys() - self.ledger.pending.keys()
+
+    def in_format(self, least: int) -> OutputState:
+        manifest = replace(self.manifest, format=max(self.manifest.format, least))
+        return replace(self, manifest=manifest)
 
     def receipt(self, shard: str) -> Receipt | None:
         return _read_receipt(self.output, shard, self.ledger.done[shard].key)
@@ -49,7 +55,7 @@ class OutputState:
 def read_state(output: Output, manifest: Manifest, cached: Ledger | None = None) -> OutputState:
     """Writes nothing. It reads only the receipts that `cached`, or the stored ledger, lacks."""
     cached = cached or Ledger.load(output)
-    files, receipts, leftovers = _list_files(output, manifest)
+    files, receipts, leftovers, tables = _list_files(output, manifest)
     entries = _read_entries(output, manifest, receipts, cached)
     done, pending, copied = {}, dict(cached.pending), set()
     for shard in sorted(receipts.keys() | cached.done.keys()):
@@ -69,16 +75,16 @@ def read_state(output: Output, manifest: Manifest, cached: Ledger | None = None)
         elif lost := (known[0] if known else cached.done.get(shard)):
             pending.setdefault(shard, Pending(lost.source, "damaged" if own else "missing"))
     ledger = Ledger(done, pending, cached.input_gone)
-    return OutputState(output, manifest, ledger, files, receipts, copied, leftovers)
+    return OutputState(output, manifest, ledger, files, receipts, copied, leftovers, tables)
 
 
 def _list_files(
     output: Output, manifest: Manifest
-) -> tuple[dict[str, dict[str, Entry]], dict[str, list[str]], list[str]]:
-    """The listing, sorted into `files`, `receipts` and `leftovers`."""
+) -> tuple[dict[str, dict[str, Entry]], dict[str, list[str]], list[str], dict[str, Entry]]:
+    """The listing, sorted into `files`, `receipts`, `leftovers` and `tables`."""
     files: dict[str, dict[str, Entry]] = defaultdict(dict)
     receipts: dict[str, list[str]] = defaultdict(list)
-    leftovers = []
+    leftovers, tables = [], {}
     listing = output.storage.list(output.url)
     inner = tuple(path.removesuffix(MANIFEST) for path in listing if path.endswith("/" + MANIFEST))
     for path, entry in listing.items():
@@ -88,7 +94,9 @@ def _list_files(
             receipts[parsed[0]].append(parsed[1])
         elif shard := KINDS[manifest.kind].shard_of(path):
             files[shard][path] = entry
-    return dict(files), dict(receipts), leftovers
+        elif manifest.kind == "tokens" and path.endswith(".parquet") and not path.startswith(META):
+            tables[path.removesuffix(".parquet") + ".tar"] = entry
+    return dict(files), dict(receipts), leftovers, tables
 
 
 def _read_entries(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from pipeline.errors import NotFoundError
 from pipeline.output.index import index_files
-from pipeline.output.layout import MANIFEST, META, Output
+from pipeline.output.layout import MANIFEST, META, Output, table_path
 from pipeline.output.ledger import LEDGER, LedgerEntry
 from pipeline.output.receipt import Receipt, output_version, receipt_path
 from pipeline.output.records import to_json
@@ -34,6 +34,8 @@ class OutputWriter:
         def put(path: str) -> Entry:
             return self.output.storage.put(self.output.path(path), spool.open(path), self.guard)
 
+        if spool.table is not None:
+            self._put(table_path(spool.shard), spool.table)
         # Leaving the block waits for every upload, which must not outlive the spool.
         with ThreadPoolExecutor(REQUEST_THREADS) as pool:
             return output_version(dict(zip(spool.paths, pool.map(put, spool.paths), strict=True)))
@@ -64,6 +66,7 @@ class OutputWriter:
             state,
             ledger=replace(state.ledger, done=done),
             files={name: files for name, files in state.files.items() if name not in shards},
+            tables={name: table for name, table in state.tables.items() if name not in shards},
             receipts={name: [entry.key] for name, entry in done.items()},
             leftovers=(),
         )
@@ -75,6 +78,7 @@ class OutputWriter:
             if name not in done or key != done[name].key
         ]
         files = [path for name in shards for path in state.files.get(name, ())]
+        files += [table_path(name) for name in shards & state.tables.keys()]
         for paths in (receipts, [*files, *state.leftovers]):
             list(in_parallel(self._remove, paths))
         return after

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import json
 import logging
 import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from pipeline.errors import StorageError, UsageError
+from pipeline.storage.cache import cached_file, download
 from pipeline.storage.client import Storage
 from pipeline.storage.files import Entry
 from pipeline.storage.hub import HUB_ID, open_hub_folder
@@ -148,23 +147,8 @@ class StoredFolder:
         return Path(url)
 
     def _download(self, file: str) -> Path:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        path = cache / "shardtok" / "models" / self.version([file]) / file
-        partial = path.with_name(f"{file}.partial")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with open(path.with_name(f"{file}.lock"), "w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                if not path.exists():
-                    log.info("Downloading %s of %s to %s", file, self.name, path.parent)
-                    with Storage().open(self.entries[file]) as stream, open(partial, "wb") as copy:
-                        shutil.copyfileobj(stream, copy, 1 << 22)
-                        copy.flush()
-                        os.fsync(copy.fileno())
-                    partial.rename(path)
-        except OSError as error:
-            raise UsageError(
-                f"Cannot keep a copy of {self.name} in {path.parent}: {error}. "
-                "Make room, or point XDG_CACHE_HOME at another disk."
-            ) from error
-        return path
+        def fetch(path: Path) -> None:
+            log.info("Downloading %s of %s to %s", file, self.name, path.parent)
+            download(Storage(), self.entries[file], path)
+
+        return cached_file(f"models/{self.version([file])}/{file}", fetch)

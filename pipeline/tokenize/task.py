@@ -17,9 +17,9 @@ from pipeline.output.layout import Output
 from pipeline.output.manifest import Manifest, find_manifest
 from pipeline.output.runs import Progress
 from pipeline.output.summary import Summary
-from pipeline.shards.discover import find_inputs
 from pipeline.storage import Storage
 from pipeline.tokenize.preprocess import make_filters
+from pipeline.tokenize.reading import find_shards, settle
 from pipeline.tokenize.worker import open_worker
 
 if TYPE_CHECKING:
@@ -44,8 +44,9 @@ def tokenize_task(job: Job, encoder: EncoderSpec | None = None, read_weights: bo
     """
     output = Output.at(job.output, job.storage_options.get("output"))
     input_storage = Storage(job.storage_options.get("input"))
-    inputs = find_inputs(job.input, input_storage)
     stored = find_manifest(output)
+    job = settle(job, stored)
+    inputs = find_shards(job, input_storage)
     encoder, clip = encoder or locate_encoder(job.model), _locate_clip(job)
     located: dict[str, EncoderSpec | ClipSource] = {"model": encoder}
     if clip:
@@ -55,7 +56,7 @@ def tokenize_task(job: Job, encoder: EncoderSpec | None = None, read_weights: bo
     return Task(
         output=output,
         manifest=Manifest.new(
-            "tokens", inputs.root, recipe, codebook_size=encoder.codebook_size, models=models
+            "tokens", inputs.root, recipe, 2, codebook_size=encoder.codebook_size, models=models
         ),
         inputs=inputs,
         input_storage=input_storage,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
@@ -16,17 +15,16 @@ from pipeline.output.codec import encode_grid
 from pipeline.output.runs import library_versions
 from pipeline.output.spool import Spool
 from pipeline.resources import Resources
-from pipeline.shards.formats import read_samples
-from pipeline.shards.sample import InputFile, ReadOptions
+from pipeline.shards.sample import InputFile
 from pipeline.shards.write import ShardWriter
 from pipeline.tokenize.batching import DeviceQueue, batch_within
 from pipeline.tokenize.decoding import Decoders
 from pipeline.tokenize.preprocess import LeftOut, Prepared, Preprocessor
+from pipeline.tokenize.probe import encode_probe
+from pipeline.tokenize.reading import read_shard
 
 if TYPE_CHECKING:
     from pipeline.clip.source import ClipSource
-
-log = logging.getLogger(__name__)
 
 LEAST_WINDOW_BYTES = 32 << 20
 MOST_BATCH_BYTES = 256 << 20
@@ -52,7 +50,7 @@ class TokenizeWorker:
         clip: ClipSource | None,
         cores: int,
     ) -> None:
-        self._job, self._encoder, self._codebook_size = job, encoder, spec.codebook_size
+        self._job, self._spec, self._encoder = job, spec, encoder
         # On a GPU, a second thread copies the next batch while this one runs.
         self._device = DeviceQueue(threads=2 if encoder.device.type == "cuda" else 1)
         self._scorer = None
@@ -74,7 +72,7 @@ class TokenizeWorker:
         }
 
     def process(self, attempt: Attempt, file: InputFile, spool: Spool) -> None:
-        samples = read_samples(file, self._read_options(attempt))
+        samples = read_shard(self._job, file, attempt)
         with (
             closing(self._decoders.map_ahead(samples, attempt)) as results,
             spool.create_tar() as tar,
@@ -89,12 +87,8 @@ class TokenizeWorker:
         _check_skipped_share(attempt.stats, self._job.max_skipped)
         attempt.stats.settings |= {**self._encoder.details, **self._settings}
 
-    def _read_options(self, attempt: Attempt) -> ReadOptions:
-        def on_cut(detail: str) -> None:
-            attempt.stats.count(cut_short=1)
-            log.warning("%s: %s, which are kept.", attempt.shard.name, detail)
-
-        return ReadOptions(round(self._job.max_member_mb * 1e6), self._job.allow_truncated, on_cut)
+    def probe(self) -> object:
+        return encode_probe(self._encoder, self._spec)
 
     def _batch_by_tokens(self, samples: Iterable[Prepared]) -> Iterator[list[Prepared]]:
         limits = self._encoder.token_budget, MOST_BATCH_BYTES
@@ -121,7 +115,9 @@ class TokenizeWorker:
             fields: dict[str, bytes] = {}
             for image in sample.images:
                 ids = next(grids)
-                fields |= encode_grid(image.grid_name, ids, image.geometry, self._codebook_size)
+                fields |= encode_grid(
+                    image.grid_name, ids, image.geometry, self._spec.codebook_size
+                )
                 stats.histograms["grids"]["{}x{}".format(*ids.shape)] += 1
             fields |= sample.fields
             tar.add(sample.key, fields)
