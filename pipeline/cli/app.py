@@ -14,6 +14,7 @@ import typer
 
 from pipeline import __version__
 from pipeline.cli import clip
+from pipeline.cli.bench import bench
 from pipeline.cli.demo import demo
 from pipeline.cli.derive import export, pack
 from pipeline.cli.encode import encode
@@ -24,11 +25,14 @@ from pipeline.cli.printing import log, print_json, say, start_logging
 from pipeline.cli.report import report
 from pipeline.cli.run import run
 from pipeline.cli.status import status
+from pipeline.cli.usage import Command, Commands
 from pipeline.cli.verify import verify
 from pipeline.errors import Interrupted, ShardtokError
 from pipeline.execution.signals import interruptible
 
 app = typer.Typer(
+    cls=Commands,
+    context_settings={"help_option_names": ["--help", "-h"]},
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -48,7 +52,7 @@ def shardtok(
         bool, typer.Option("--version", callback=_show_version, help="Show the release.")
     ] = False,
 ) -> None:
-    """Turn WebDataset shards of images into LLaDA2.0-Uni tokens."""
+    """Turn a corpus of images into tokens or latents, by default with LLaDA2.0-Uni's tokenizer."""
 
 
 def _reporting(command: Callable[..., None]) -> Callable[..., None]:
@@ -86,11 +90,13 @@ _COMMANDS: dict[Callable[..., None], str] = {
     pack: "Pack an output into sequences of one length.",
     export: "Write an output in another program's format.",
     fit: "Make a tokenizer from a pretrained ViT and a corpus.",
+    bench: "Measure the encoder's speed on this machine.",
     demo: "Run the whole job on a dozen photographs.",
 }
 for command, short_help in _COMMANDS.items():
-    app.command(short_help=short_help)(_reporting(command))
+    app.command(cls=Command, short_help=short_help)(_reporting(command))
 for subcommand in clip.app.registered_commands:
+    subcommand.cls = Command
     subcommand.callback = subcommand.callback and _reporting(subcommand.callback)
 app.add_typer(clip.app, name="clip")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable, Collection
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -10,15 +11,18 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
+from pipeline.cli.usage import QUOTE_PATTERNS
+from pipeline.errors import UsageError
 from pipeline.job.file import is_job_file, read_job_file
 from pipeline.job.options import Job
 from pipeline.job.validation import Flag, Options, flag_name
 from pipeline.output.layout import Output
-from pipeline.storage import Storage
+from pipeline.shards.formats import format_of
+from pipeline.storage import Storage, redact
 
 JobFile = Annotated[
     str | None,
-    typer.Argument(metavar="[JOB.yaml]", help="Options as YAML keys. A flag wins over its key."),
+    typer.Argument(metavar="[JOB.yaml]", help="A file of options. Flags override it."),
 ]
 OutputArgument = Annotated[
     str, typer.Argument(metavar="OUTPUT", help="An output folder, or the job file that names it.")
@@ -88,7 +92,15 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_job(job_file: str | None, flags: dict[str, Any]) -> Job:
-    return Job(**{**(read_job_file(job_file) if job_file else {}), **given(flags)})
+    return Job(**job_values(job_file, flags))
+
+
+def job_values(job_file: str | None, flags: dict[str, Any]) -> dict[str, Any]:
+    if job_file and (format_of(redact(job_file)) or os.path.isdir(job_file)):
+        raise UsageError(
+            f"{redact(job_file)} is not a job file. Give inputs with --input. {QUOTE_PATTERNS}"
+        )
+    return {**(read_job_file(job_file) if job_file else {}), **given(flags)}
 
 
 def open_output(argument: str) -> tuple[Output, Storage]:

@@ -2,73 +2,85 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pipeline.cli.options import JobFile, load_job, with_flags
+from typer import Option
+
+from pipeline.cli.options import JobFile, job_values, with_flags
 from pipeline.cli.printing import JsonFlag, log, print_json, progress_bar, say
 from pipeline.job.options import Job
 from pipeline.job.tools import PlanOptions
 from pipeline.wording import counted, duration, rounded, size, some
 
 if TYPE_CHECKING:
-    from pipeline.output.summary import Summary
     from pipeline.tools.plan.forecast import Forecast
 
+_OUTPUT_HELP = "The run's output. Without it, the estimate is for the whole input."
 
-@with_flags(PlanOptions, Job)
-def plan(job_file: JobFile = None, json: JsonFlag = False, **flags: Any) -> None:
+
+@with_flags(PlanOptions, Job, without=["output"])
+def plan(
+    job_file: JobFile = None,
+    output: Annotated[str | None, Option(metavar="URL", help=_OUTPUT_HELP)] = None,
+    json: JsonFlag = False,
+    **flags: Any,
+) -> None:
     """Say what run would do with the same options, and estimate its tokens, time and cost.
 
-    It writes nothing, and reads a bounded sample of image headers and no weights.
+    It reads a sample of image headers and no weights, and writes nothing.
     """
-    from pipeline.output.summary import summarize
-    from pipeline.tools.plan.forecast import make_forecast
+    from pipeline.tools.plan import forecast
 
-    options = PlanOptions(**{key: flags.pop(key) for key in PlanOptions.model_fields})
-    job = load_job(job_file, flags)
-    with progress_bar("plan") as progress:
+    options = {key: flags.pop(key) for key in PlanOptions.model_fields}
+    values = job_values(job_file, {**flags, "output": output})
+    has_output = values.get("output") is not None
+    with tempfile.TemporaryDirectory() as empty, progress_bar("plan") as progress:
         progress(0, None, "reading a sample of image headers")
-        forecast = make_forecast(job, options)
-    summary = summarize(forecast.plan.state)
+        result = forecast.plan(
+            Job(**values if has_output else {**values, "output": empty}), **options
+        )
+    if not has_output:
+        result = replace(result, output=None)
     if json:
-        why = dict(sorted(forecast.plan.why.items()))
-        more = {"todo": why, "estimate": asdict(forecast.estimate), "warnings": forecast.warnings}
-        print_json({**summary.as_json(), **more})
+        print_json(asdict(result))
     else:
-        for label, line in _lines(forecast, summary):
+        for label, line in _lines(result):
             say(f"{label:<10}{line}")
-    for warning in forecast.warnings:
+    for warning in result.warnings:
         log.warning("%s", warning)
 
 
-def _lines(forecast: Forecast, summary: Summary) -> Iterator[tuple[str, str]]:
-    plan, estimate = forecast.plan, forecast.estimate
-    yield "output", summary.output
-    yield "shards", f"{summary.shards['done']:,} of {summary.shards['total']:,} done"
-    if plan.absent:
-        yield "no input", some(sorted(plan.absent))
-    if not plan.todo:
+def _lines(forecast: Forecast) -> Iterator[tuple[str, str]]:
+    todo, estimate = forecast.todo, forecast.estimate
+    if forecast.output:
+        yield "output", forecast.output
+        yield "shards", f"{forecast.shards['done']:,} of {forecast.shards['total']:,} done"
+    if forecast.no_input:
+        yield "no input", some(forecast.no_input)
+    if not todo:
         yield "to do", "nothing"
         return
-    input_size = size(sum(shard.file.size for shard in plan.todo))
-    yield "to do", f"{counted(len(plan.todo), 'shard')}, {input_size}"
-    for why, count in Counter(plan.why.values()).most_common():
-        yield "", f"{count:,} {why}: {some(sorted(s for s in plan.why if plan.why[s] == why))}"
-    left_out = {"skipped": estimate.skipped, "filtered": estimate.filtered}
+    yield "to do", f"{counted(len(todo), 'shard')}, {size(estimate['input_bytes'])}"
+    for why, count in Counter(todo.values()).most_common():
+        yield "", f"{count:,} {why}: {some([shard for shard in todo if todo[shard] == why])}"
+    left_out = {"skipped": estimate["skipped"], "filtered": estimate["filtered"]}
     rest = "".join(f", {count:,} {fate}" for fate, count in left_out.items() if count)
-    sample = (
-        f"{counted(estimate.samples_read, 'sample')} in {counted(estimate.shards_read, 'shard')}"
-    )
-    yield "estimate", f"from the headers of {sample}"
-    yield "samples", f"{estimate.samples:,} written{rest}"
-    yield "tokens", f"{estimate.tokens:,}"
-    yield "size", size(estimate.output_bytes)
-    hours = estimate.gpu_hours
+    read = counted(estimate["samples_read"], "sample"), counted(estimate["shards_read"], "shard")
+    yield "estimate", f"from the headers of {read[0]} in {read[1]}"
+    yield "samples", f"{estimate['samples']:,} written{rest}"
+    yield "tokens", f"{estimate['tokens']:,}"
+    yield "size", size(estimate["output_bytes"])
+    hours, cost = estimate["gpu_hours"], estimate["cost"]
     yield "time", f"{rounded(hours)} GPU-hours ({duration(hours * 3600)} of one worker)"
-    yield "cost", "pass --gpu-price" if estimate.cost is None else f"{estimate.cost:,.2f}"
-    yield "rate", f"{rounded(estimate.tokens_per_second)} tokens a second, {estimate.rate_source}"
-    if not forecast.rate.is_measured:
-        yield "", "After `shardtok run --limit 4` on your GPU, this uses its measured rate."
+    yield "cost", "pass --gpu-price" if cost is None else f"{cost:,.2f}"
+    rate = rounded(estimate["tokens_per_second"])
+    yield "rate", f"{rate} tokens a second, {estimate['rate_source']}"
+    if not estimate["rate_is_measured"]:
+        yield (
+            "",
+            "For the whole job's rate, do `shardtok run --limit 4` on your GPU and plan again.",
+        )

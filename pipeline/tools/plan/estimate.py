@@ -79,7 +79,8 @@ def estimate_totals(
             with InputFile.open(storage, shard.file) as file:
                 if can_seek:
                     ranges = RangeReader(file.stream, file.size)
-                    walk = _Walk(ranges, cost_of, random.Random(shard.name))
+                    seed = shard.name.encode(errors="surrogatepass")
+                    walk = _Walk(ranges, cost_of, random.Random(seed))
                     leading, windows = effort.leading_samples // sharers, effort.windows // sharers
                     totals.add(walk.shard(file.size, max(leading, 1), max(windows, 1)))
                     totals.samples_read = walk.samples_read

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypedDict
 
 from pipeline.errors import StorageError, UsageError
 from pipeline.execution.listings import Listings, take_listings
@@ -13,73 +14,117 @@ from pipeline.job.options import Job
 from pipeline.job.tools import PlanOptions
 from pipeline.model.families import locate_encoder
 from pipeline.output.manifest import find_manifest
+from pipeline.output.records import from_mapping
+from pipeline.output.summary import summarize
+from pipeline.shards.sample import ReadOptions
 from pipeline.tokenize.task import tokenize_task
+from pipeline.tools.plan.borders import border_share
 from pipeline.tools.plan.cost import ENLARGED, CostModel
 from pipeline.tools.plan.estimate import Effort, Totals, estimate_totals
-from pipeline.tools.plan.rates import Rate, measured_rate, paper_rate
+from pipeline.tools.plan.rates import choose_rate
 from pipeline.wording import counted, some
 
 MANY_ENLARGED = 0.25
+MUCH_BORDER = 0.05
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(TypedDict):
     """Of the shards to do. `samples` are those that would be written."""
 
     samples: int
     skipped: int
     filtered: int
     tokens: int
+    input_bytes: int
     output_bytes: int
     gpu_hours: float
     cost: float | None
     tokens_per_second: float
     rate_source: str
+    rate_is_measured: bool
     enlarged_share: float
+    border_share: float
     samples_read: int
     shards_read: int
 
 
 @dataclass(frozen=True)
 class Forecast:
-    plan: Plan
+    """The keys of `shardtok plan --json`. Those before `todo` describe the output as it is."""
+
+    output: str | None
+    shards: Mapping[str, int]
+    samples: Mapping[str, int]
+    tokens: int
+    failed: Sequence[Mapping[str, str]]
+    skipped_by_reason: Mapping[str, int]
+    filtered_by_reason: Mapping[str, int]
+    counts: Mapping[str, int]
+    settings: Mapping[str, Mapping[str, int]]
+    input_gone: Sequence[str]
+    todo: Mapping[str, str]
+    """Why each shard is to do."""
+    no_input: Sequence[str]
+    """Shards that a range or a list names, and that do not exist."""
     estimate: Estimate
-    rate: Rate
-    warnings: list[str]
+    warnings: Sequence[str]
 
 
-def make_forecast(job: Job, options: PlanOptions) -> Forecast:
+def plan(
+    job: Job,
+    *,
+    gpu_price: float | None = None,
+    gpu: str | None = None,
+    tflops: float | None = None,
+    tokens_per_second: float | None = None,
+) -> Forecast:
+    """Does what `shardtok plan` does: says what `run(job)` would do and cost, and writes nothing.
+
+    A job that cannot start raises ShardtokError.
+    """
+    options = PlanOptions(
+        gpu_price=gpu_price, gpu=gpu, tflops=tflops, tokens_per_second=tokens_per_second
+    )
     spec = locate_encoder(job.model)
     task = tokenize_task(job, spec, read_weights=False)
     listings = take_listings(task)
-    plan, cost_of = make_plan(listings, job), CostModel(job, spec).cost_of
+    work, cost_of = make_plan(listings, job), CostModel(job, spec).cost_of
     try:
-        totals = estimate_totals(plan.todo, task.input_storage, cost_of, Effort())
+        totals = estimate_totals(work.todo, task.input_storage, cost_of, Effort())
     except StorageError as error:
         raise UsageError(f"bad --input: {error}") from None
-    sums, passing = totals.sums, _passing_share(plan)
+    sums, passing = totals.sums, _passing_share(work)
     flops = sums["flops"] / sums["tokens"] if sums["tokens"] else spec.flops((32, 32)) / 1024
-    rate = measured_rate(plan.state.ledger.done.values()) or paper_rate(flops)
+    precision = "fp16" if job.precision == "auto" else job.precision
+    rate = choose_rate(options, work.state.ledger.done.values(), flops, precision)
     hours = sums["tokens"] * passing / rate.tokens_per_second / 3600
     estimate = Estimate(
         samples=round(sums["samples"] * passing),
         skipped=round(sums["skipped"]),
         filtered=round(sums["filtered"] + sums["samples"] * (1 - passing)),
         tokens=round(sums["tokens"] * passing),
+        input_bytes=sum(shard.file.size for shard in work.todo),
         output_bytes=round(sums["output_bytes"] * passing),
         gpu_hours=hours,
         cost=None if options.gpu_price is None else hours * options.gpu_price,
         tokens_per_second=rate.tokens_per_second,
         rate_source=rate.source,
+        rate_is_measured=rate.is_measured,
         enlarged_share=sums["enlarged"] / (sums["images"] or 1),
+        border_share=border_share(work.todo, task.input_storage, ReadOptions()),
         samples_read=totals.samples_read,
         shards_read=totals.shards_read,
     )
-    warnings = [
-        *_plan_warnings(task, listings, plan),
-        *_estimate_warnings(job, totals, estimate, rate),
-    ]
-    return Forecast(plan, estimate, rate, warnings)
+    own = {
+        "todo": dict(sorted(work.why.items())),
+        "no_input": sorted(work.absent),
+        "estimate": estimate,
+        "warnings": [
+            *_plan_warnings(task, listings, work),
+            *_estimate_warnings(job, totals, estimate),
+        ],
+    }
+    return from_mapping(Forecast, summarize(work.state).as_json() | own)
 
 
 def _passing_share(plan: Plan) -> float:
@@ -109,17 +154,22 @@ def _plan_warnings(task: Task, listings: Listings, plan: Plan) -> Iterator[str]:
         yield f"--prune would remove the output of {some(sorted(ledger.input_gone))}."
 
 
-def _estimate_warnings(job: Job, totals: Totals, estimate: Estimate, rate: Rate) -> Iterator[str]:
-    if estimate.enlarged_share >= MANY_ENLARGED:
+def _estimate_warnings(job: Job, totals: Totals, estimate: Estimate) -> Iterator[str]:
+    if estimate["enlarged_share"] >= MANY_ENLARGED:
         yield (
-            f"{estimate.enlarged_share:.0%} of the images would be enlarged, by "
+            f"{estimate['enlarged_share']:.0%} of the images would be enlarged, by "
             f"{ENLARGED - 1:.0%} or more, which costs tokens and adds no detail. Choose a smaller "
             "--view or native, pass --min-side, or download larger images (img2dataset's default "
             "is 256 pixels)."
         )
-    if estimate.skipped > job.max_skipped * (
-        estimate.samples + estimate.skipped + estimate.filtered
-    ):
+    if estimate["border_share"] >= MUCH_BORDER:
+        yield (
+            f"About {estimate['border_share']:.0%} of the images' area is white border, which "
+            "img2dataset adds by default to make them square. It costs as many tokens as the "
+            "picture does. Download with img2dataset's --resize_mode keep_ratio, or no."
+        )
+    seen = estimate["samples"] + estimate["skipped"] + estimate["filtered"]
+    if estimate["skipped"] > job.max_skipped * seen:
         yield "More samples would be skipped than --max-skipped allows. A trial run says why."
     if totals.unreadable:
         shard, cause = min(totals.unreadable.items())
@@ -132,5 +182,5 @@ def _estimate_warnings(job: Job, totals: Totals, estimate: Estimate, rate: Rate)
             f"Only the beginning of {counted(totals.from_beginnings, 'compressed or web shard')} "
             "was read. The estimate is off if the rest differs, as when samples are sorted by size."
         )
-    if job.clip and totals.shards_read and not rate.is_measured:
-        yield "The estimate leaves out CLIP's time and its filter, until a run with --limit."
+    if job.clip and totals.shards_read and not estimate["rate_is_measured"]:
+        yield "The estimate leaves out CLIP's time. A trial run with --limit 4 measures it."

@@ -6,11 +6,11 @@ import json
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from pipeline.errors import UsageError
+from pipeline.job.tools import DEFAULT_GPU, GPU_PEAK_TFLOPS, PlanOptions
 from pipeline.output.ledger import LedgerEntry
-from pipeline.wording import counted
+from pipeline.wording import counted, rounded
 
-H100_PEAK_FLOPS = 989e12
-"""Of the SXM model, for dense 16-bit matrix multiplication."""
 ASSUMED_SHARE = 0.4
 SHARDS_IN_FLIGHT = 2
 
@@ -19,10 +19,37 @@ SHARDS_IN_FLIGHT = 2
 class Rate:
     tokens_per_second: float
     is_measured: bool
+    """By a run on this output, so that it covers CLIP, decoding and storage too."""
     source: str
 
 
-def measured_rate(entries: Collection[LedgerEntry]) -> Rate | None:
+def choose_rate(
+    options: PlanOptions, finished: Collection[LedgerEntry], flops_per_token: float, precision: str
+) -> Rate:
+    """What the user says wins over a trial, which may have run on other hardware."""
+    if options.tokens_per_second:
+        return Rate(options.tokens_per_second, False, "given by --tokens-per-second")
+    if not (options.tflops or options.gpu) and (rate := _measured_rate(finished)):
+        return rate
+    if not flops_per_token:
+        raise UsageError(
+            "This encoder's operations are unknown, so its rate cannot be estimated. Pass "
+            "--tokens-per-second, or measure it first with `shardtok run --limit 4`."
+        )
+    if options.tflops:
+        source = f"the model's operations at the {rounded(options.tflops)} TFLOP/s of --tflops"
+        return Rate(options.tflops * 1e12 / flops_per_token, False, source)
+    gpu = options.gpu or DEFAULT_GPU
+    half, full = GPU_PEAK_TFLOPS[gpu]
+    peak = full if precision == "fp32" else half
+    source = (
+        f"assumed, not measured: {ASSUMED_SHARE:.0%} of the {rounded(peak)} TFLOP/s "
+        f"that one {gpu} has on paper, in {precision}"
+    )
+    return Rate(ASSUMED_SHARE * peak * 1e12 / flops_per_token, False, source)
+
+
+def _measured_rate(entries: Collection[LedgerEntry]) -> Rate | None:
     """From the shards that were written with the same device and precision as the latest."""
     timed = [t for t in entries if t.counts.get("tokens") and t.seconds.get("device")]
     if not timed:
@@ -33,14 +60,6 @@ def measured_rate(entries: Collection[LedgerEntry]) -> Rate | None:
     seconds = sum(map(_worker_seconds, alike))
     source = f"measured on {counted(len(alike), 'shard')} of this output, on {setup}"
     return Rate(sum(entry.counts["tokens"] for entry in alike) / seconds, True, source)
-
-
-def paper_rate(flops_per_token: float) -> Rate:
-    source = (
-        f"assumed, not measured: {ASSUMED_SHARE:.0%} of the {H100_PEAK_FLOPS / 1e12:.0f} TFLOP/s "
-        "that an H100 has on paper, in fp16"
-    )
-    return Rate(ASSUMED_SHARE * H100_PEAK_FLOPS / flops_per_token, False, source)
 
 
 def _setup(profile: str) -> str:

@@ -1,15 +1,18 @@
 import io
 import json
 import shutil
+from dataclasses import asdict
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
+import pipeline
 from pipeline.model.config import TokenizerConfig
+from pipeline.tools.plan import forecast
 from tests.support.commands import shardtok_here
 from tests.support.corpus import image_bytes, sample_members, write_tar
-from tests.support.operating import snapshot, tokenize
+from tests.support.operating import job_for, snapshot, tokenize
 
 
 @pytest.fixture
@@ -119,3 +122,65 @@ def test_what_would_stop_the_run_stops_the_plan(plan, corpus, tiny_model):
     done = plan("--view", "square:64")
     assert (done.returncode, "was written with view native:800" in done.stderr) == (2, True)
     assert [plan("--gpu-price", price).returncode for price in ("nan", "-1")] == [2, 2]
+
+
+def test_a_corpus_is_priced_without_an_output(plan, corpus, tiny_model):
+    bare = "plan", "--input", corpus, "--model", tiny_model
+    planned = shardtok_here(*bare, "--json").json
+    assert planned == {**plan("--json").json, "output": None}
+    assert shardtok_here(*bare).stdout.startswith("to do     4 shards")
+
+
+def test_the_function_gives_the_commands_keys_as_attributes(plan, corpus, tiny_model):
+    tokenize(corpus, tiny_model, limit=1)
+    result = forecast.plan(job_for(corpus, tiny_model), gpu="L4", gpu_price=2)
+    printed = plan("--json", "--gpu=L4", "--gpu-price=2").json
+    assert {key: getattr(result, key) for key in printed} == printed == asdict(result)
+    assert (result.shards["done"], result.estimate["samples"]) == (1, 18)
+    with pytest.raises(pipeline.ShardtokError, match="not one of .*L40S.*--tflops"):
+        forecast.plan(job_for(corpus, tiny_model), gpu="Voodoo")
+
+
+def test_a_named_gpu_or_a_given_rate_wins_over_a_trial(plan, corpus, tiny_model):
+    def estimate(*flags):
+        return plan("--json", *flags).json["estimate"]
+
+    def hours(*flags):
+        return estimate(*flags)["gpu_hours"]
+
+    tokenize(corpus, tiny_model, limit=1)
+    h100 = hours("--gpu", "NVIDIA H100 80GB HBM3")
+    assert hours("--gpu", "l40s") / h100 == pytest.approx(2.73, abs=0.01)
+    assert hours("--gpu", "NVIDIA H100 PCIe") / h100 == pytest.approx(989 / 756)
+    assert hours("--gpu=H100", "--precision=fp32") / h100 == pytest.approx(989 / 67)
+    assert hours("--tflops", 0.4 * 989) == pytest.approx(h100)
+    given = estimate("--tokens-per-second", 10)
+    assert given["gpu_hours"] == pytest.approx(given["tokens"] / 36_000)
+    assert estimate("--gpu=T4")["rate_source"].startswith("assumed, not measured")
+    assert plan("--gpu=T4", "--tflops=1").returncode == 2
+
+
+@pytest.mark.parametrize(("mode", "share"), [("border", 0.375), ("center_crop", 0), ("no", 0)])
+def test_it_warns_of_white_borders_and_not_of_other_squares(plan, corpus, mode, share):
+    members = {}
+    for key, size in enumerate([(400, 200), (300, 400)]):
+        image, file = Image.open(io.BytesIO(image_bytes(key, size))), io.BytesIO()
+        resized = {
+            "border": ImageOps.pad(image, (256, 256), color="white"),
+            "center_crop": ImageOps.fit(image, (256, 256)),
+            "no": image,
+        }
+        resized[mode].save(file, "JPEG", quality=95)
+        sizes = {"original_width": size[0], "original_height": size[1]}
+        members |= {f"{key}.jpg": file.getvalue(), f"{key}.json": json.dumps(sizes).encode()}
+    shutil.rmtree(corpus)
+    write_tar(corpus / "00000.tar", members)
+    done = plan("--json")
+    assert done.json["estimate"]["border_share"] == share
+    assert ("38% of the images' area is white border" in done.stderr) == bool(share)
+
+
+def test_a_shard_name_need_not_be_utf8(plan, corpus):
+    write_tar(corpus / "caf\udce9.tar", sample_members(7, 2))
+    assert plan("--json").json["estimate"]["samples"] == 26
+    assert plan("--exclude", "0*").stdout.count("1 new: caf\\udce9.tar") == 1
