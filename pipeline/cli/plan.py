@@ -82,5 +82,5 @@ def _lines(forecast: Forecast) -> Iterator[tuple[str, str]]:
     if not estimate["rate_is_measured"]:
         yield (
             "",
-            "For the whole job's rate, do `shardtok run --limit 4` on your GPU and plan again.",
+            "To measure it, do `shardtok run --limit 4` on your GPU, and plan again.",
         )

@@ -12,8 +12,8 @@ from pipeline.tools.report.charts import Chart, Column, column_chart, compact, r
 from pipeline.wording import duration, rounded
 
 COLUMNS = 72
-PAUSE_SECONDS = 60.0
-"""Longer pauses are cut out, or a weekly schedule would leave a few slivers in an empty plot."""
+PAUSE_SECONDS = 1.0
+"""All time without a shard in flight is cut out. From this length on, the plot marks the cut."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def throughput(entries: Iterable[LedgerEntry]) -> Throughput | None:
     starts, ends, samples = np.array(spans).T
     idle = np.maximum(starts - np.maximum.accumulate(np.r_[starts[0], ends[:-1]]), 0)
     is_pause = idle > PAUSE_SECONDS
-    shift = starts[0] + np.cumsum(idle * is_pause)
+    shift = starts[0] + np.cumsum(idle)
     starts, ends = starts - shift, ends - shift
     seconds = float(ends.max())
     edges = np.linspace(0, seconds, COLUMNS + 1)

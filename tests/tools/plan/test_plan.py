@@ -137,7 +137,7 @@ def test_the_function_gives_the_commands_keys_as_attributes(plan, corpus, tiny_m
     printed = plan("--json", "--gpu=L4", "--gpu-price=2").json
     assert {key: getattr(result, key) for key in printed} == printed == asdict(result)
     assert (result.shards["done"], result.estimate["samples"]) == (1, 18)
-    with pytest.raises(pipeline.ShardtokError, match="not one of .*L40S.*--tflops"):
+    with pytest.raises(pipeline.ShardtokError, match=r"not one of .*L40S.*--tflops"):
         forecast.plan(job_for(corpus, tiny_model), gpu="Voodoo")
 
 

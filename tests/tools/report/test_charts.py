@@ -11,9 +11,9 @@ def tally(finished_at, wall, written):
     return LedgerEntry("", "", 0, "", 0, "", {"written": written}, {"wall": wall}, finished_at, "")
 
 
-def test_overlapping_shards_add_up_and_a_weeks_pause_is_cut_out():
-    week = 7 * 86400
-    found = throughput([tally(100, 100, 1000), tally(100, 50, 1000), tally(week, 100, 500)])
+@pytest.mark.parametrize("gap", [20, 7 * 86400])
+def test_overlapping_shards_add_up_and_the_gap_between_runs_is_cut_out(gap):
+    found = throughput([tally(100, 100, 1000), tally(100, 50, 1000), tally(200 + gap, 100, 500)])
     assert (found.seconds, found.pauses, found.chart.marks) == (200, 1, [50])
     rates = [column.value for column in found.chart.columns]
     assert rates == pytest.approx([10] * 18 + [30] * 18 + [5] * 36)
