@@ -24,6 +24,7 @@ _HOMES = {
     "import_clip": "clip.importing.checkpoint",
     "load_clip": "clip.loading",
     "load_clip_weights": "clip.importing.checkpoint",
+    "plan": "tools.plan.forecast",
     "run": "tokenize.task",
 }
 

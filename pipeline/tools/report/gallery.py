@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from PIL import Image
 
-from pipeline.errors import ShardtokError
+from pipeline.errors import SampleError, ShardtokError
 from pipeline.output.codec import StoredGrid
 from pipeline.output.state import OutputState
 from pipeline.shards.fields import find_caption, look_up
@@ -76,13 +76,22 @@ def _card(shard: str, sample: Sample, grid: StoredGrid, image: str | None) -> Ca
     return Card(
         shard=shard,
         key=_shorten(sample.key),
-        caption=_shorten(find_caption(sample.fields) or ""),
+        caption=_shorten(_caption(sample)),
         score=score if isinstance(score, float) else None,
         rows=rows,
         columns=columns,
         tokens=_data_url(token_map(grid.ids), "png"),
         image=image,
     )
+
+
+def _caption(sample: Sample) -> str:
+    """One that is not Unicode is shown with its bad bytes spelled out."""
+    try:
+        return find_caption(sample.fields) or ""
+    except SampleError as error:
+        value = look_up(sample.fields, error.field or "")
+        return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 
 def _shorten(text: str) -> str:

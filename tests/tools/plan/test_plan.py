@@ -9,7 +9,6 @@ from PIL import Image, ImageOps
 
 import pipeline
 from pipeline.model.config import TokenizerConfig
-from pipeline.tools.plan import forecast
 from tests.support.commands import shardtok_here
 from tests.support.corpus import image_bytes, sample_members, write_tar
 from tests.support.operating import job_for, snapshot, tokenize
@@ -133,12 +132,12 @@ def test_a_corpus_is_priced_without_an_output(plan, corpus, tiny_model):
 
 def test_the_function_gives_the_commands_keys_as_attributes(plan, corpus, tiny_model):
     tokenize(corpus, tiny_model, limit=1)
-    result = forecast.plan(job_for(corpus, tiny_model), gpu="L4", gpu_price=2)
+    result = pipeline.plan(job_for(corpus, tiny_model), gpu="L4", gpu_price=2)
     printed = plan("--json", "--gpu=L4", "--gpu-price=2").json
     assert {key: getattr(result, key) for key in printed} == printed == asdict(result)
     assert (result.shards["done"], result.estimate["samples"]) == (1, 18)
     with pytest.raises(pipeline.ShardtokError, match=r"not one of .*L40S.*--tflops"):
-        forecast.plan(job_for(corpus, tiny_model), gpu="Voodoo")
+        pipeline.plan(job_for(corpus, tiny_model), gpu="Voodoo")
 
 
 def test_a_named_gpu_or_a_given_rate_wins_over_a_trial(plan, corpus, tiny_model):
