@@ -35,9 +35,9 @@ from pipeline.clip.stage import ClipStage
 from pipeline.execution.loopback import stay_on_loopback
 from pipeline.images.decode import decode_image
 from pipeline.job.options import Job
-from pipeline.model.engine import Encoded
 from pipeline.model.generate import TINY, generate_checkpoint
 from pipeline.model.hardware import device_name
+from pipeline.model.spec import Encoded
 from pipeline.resources import usable_cores
 from pipeline.shards.sample import Sample
 from pipeline.shards.write import ShardWriter

@@ -17,7 +17,7 @@ def encode(
     json: Annotated[bool, Option("--json", help="Changes nothing: the output is JSON.")] = False,
     **flags: Any,
 ) -> None:
-    """Print the token ids of images, as one line of JSON for each.
+    """Print the token ids or latents of images, as one line of JSON for each.
 
     Images are decoded and sized exactly as by run. An unreadable image is named on standard error,
     the others are still encoded, and the exit status is 1 (2 if none could be read).
@@ -30,12 +30,14 @@ def encode(
             failures += 1
             log.error("%s: %s", result.image, result.cause)
         else:
+            ids = result.ids
+            values = {"token_ids": ids.ravel()} if ids.ndim == 2 else {"latents": ids}
             print_json(
                 {
                     "image": result.image,
-                    "grid_thw": [1, *result.ids.shape],
+                    "grid_thw": [1, *ids.shape[-2:]],
                     "image_size": result.size,
-                    "token_ids": result.ids.ravel().tolist(),
+                    **{key: array.tolist() for key, array in values.items()},
                 }
             )
     if failures:

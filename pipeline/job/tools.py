@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import field_validator, model_validator
 
@@ -79,6 +79,8 @@ class VerifyOptions(Options):
 
 class EncodeOptions(Options):
     model: str = same_as(Job, "model")
+    encoder: str | None = same_as(Job, "encoder")
+    latents: Literal["both", "mean"] = same_as(Job, "latents")
     view: str = option(DEFAULT_VIEW, VIEW_HELP, "VIEW")
     precision: Precision = same_as(Job, "precision")
     max_member_mb: float = same_as(Job, "max_member_mb")

@@ -6,7 +6,6 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
@@ -25,6 +24,7 @@ from pipeline.model.fused import fuse, is_faster
 from pipeline.model.patches import Normalizer, cut_patches
 from pipeline.model.quantizer import NOT_FINITE, Quantizer
 from pipeline.model.source import ModelSource
+from pipeline.model.spec import Encoded
 from pipeline.model.streams import CudaStreams, HostStreams
 
 log = logging.getLogger(__name__)
@@ -32,14 +32,6 @@ log = logging.getLogger(__name__)
 # On a GPU float32 is over ten times slower, so this share already costs a tenth of the speed.
 _FREQUENT_SHARE = 0.01
 _FEW_IMAGES = 4
-
-
-@dataclass(frozen=True)
-class Encoded:
-    ids: list[np.ndarray]  # int64 [rows, columns] for each image.
-    widened: int = 0  # Images that overflowed, and were computed again in float32.
-    splits: int = 0  # Times that the batch was halved for lack of memory.
-    seconds: float = 0.0  # The device's work, without the wait for it.
 
 
 class Engine:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from pipeline.resources import Resources
 
@@ -23,6 +23,7 @@ class LoadOptions:
     compile: bool | None = None
     digest: str | None = None
     """What the driver found. Weights that differ from it must be refused."""
+    fused: bool | None = None
 
 
 class EncoderSpec(Protocol):
@@ -41,10 +42,24 @@ class EncoderSpec(Protocol):
         """Pixels for each side of a token."""
 
     @property
-    def codebook_size(self) -> int | None: ...
+    def codebook_size(self) -> int | None:
+        """None means that the encoder gives latents."""
+
+    @property
+    def default_view(self) -> str:
+        """The family's own preprocessing, for a job without `--view`."""
+
+    @property
+    def mixes_shapes(self) -> bool:
+        """Whether images of different shapes can run as one batch."""
 
     def describe(self) -> dict[str, Any]:
-        """The configuration that decides ids, for the recipe. A key is never renamed."""
+        """The configuration that decides ids, for the recipe. A key is never renamed.
+
+        It has `patch_size`, and `family` for every encoder but LLaDA2.0-Uni's: glm-image, emu3.5,
+        emu3, chameleon, janus, vqmodel, vae or custom. For latents it also has `latent_shift`,
+        `latent_scale` and `latent_patch`, which `codec.scale_latents` applies.
+        """
 
     def digest(self) -> str:
         """Checks the weights and hashes them. It is the same wherever a copy of them lies."""
@@ -52,10 +67,25 @@ class EncoderSpec(Protocol):
     def flops(self, grid: tuple[int, int]) -> float:
         """For one image of these rows and columns of tokens."""
 
+    def stored_bytes(self, grid: tuple[int, int]) -> int:
+        """Of one image's ids or latents, without the file's header."""
+
     def load(
         self, resources: Resources, options: LoadOptions
     ) -> AbstractContextManager[ImageEncoder]:
         """Leaving the block restores any setting of the process that loading changed."""
+
+
+@runtime_checkable
+class DecodingSpec(Protocol):
+    """What an `EncoderSpec` also has if its model can draw images."""
+
+    def load_decoder(self) -> Callable[[np.ndarray], np.ndarray]:
+        """A function from one image's stored ids or latents to uint8 [height, width, 3]."""
+
+
+def id_bytes(grid: tuple[int, int], codebook_size: int) -> int:
+    return grid[0] * grid[1] * (2 if codebook_size <= 1 << 16 else 4)
 
 
 class ImageEncoder(Protocol):
@@ -84,10 +114,20 @@ class ImageEncoder(Protocol):
         """Runs uint8 [height, width, 3] images. The same batch gives the same ids."""
 
 
+@dataclass(frozen=True)
+class Encoded:
+    """An `EncodedBatch`."""
+
+    ids: list[np.ndarray]
+    widened: int = 0
+    splits: int = 0
+    seconds: float = 0.0
+
+
 class EncodedBatch(Protocol):
     @property
     def ids(self) -> Sequence[np.ndarray]:
-        """Integers [rows, columns] for each image."""
+        """For each image: integers [rows, columns], or latents as they are stored."""
 
     @property
     def seconds(self) -> float:

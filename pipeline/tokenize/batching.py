@@ -12,16 +12,26 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from queue import PriorityQueue
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pipeline.execution.watchdog import Liveness
+from pipeline.model.spec import Encoded, EncodedBatch, ImageEncoder
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from pipeline.tokenize.preprocess import Prepared, SizedImage
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 SLOWEST_BATCH_SECONDS = 600.0
 """A batch may take this long whatever the stall timeout. After that the device counts as hung."""
+SHAPE_WINDOW_BYTES = 256 << 20
+"""Of the samples that may wait for more images of their shapes."""
+_SAMPLE_OVERHEAD_BYTES = 2048
 
 
 def batch_within(
@@ -39,6 +49,71 @@ def batch_within(
         batch.append(item)
     if batch:
         yield batch
+
+
+@dataclass(frozen=True)
+class ShapeBatch:
+    images: dict[int, SizedImage]
+    """Of one shape, by their numbers in the shard. There may be none."""
+    completes: list[Prepared]
+    """The next samples in order, whose images are all in this batch or in earlier ones."""
+
+
+def batch_by_shape(
+    samples: Iterable[Prepared], token_budget: int, window_bytes: int = SHAPE_WINDOW_BYTES
+) -> Iterator[ShapeBatch]:
+    """A shape's batch leaves when it is full, or when its first image is a window behind.
+
+    The batches follow from the samples alone, so a retry makes the same ones.
+    """
+    # In the order of their first images, since a batch that leaves is taken out.
+    unfilled: dict[tuple[int, ...], dict[int, SizedImage]] = {}
+    waiting: deque[tuple[Prepared, int]] = deque()  # With the count of images up to its end.
+    seen = held_bytes = 0
+
+    def release(images: dict[int, SizedImage]) -> ShapeBatch:
+        nonlocal held_bytes
+        first_unsent = min(next(iter(unfilled.values()), [seen]))
+        completes = []
+        while waiting and waiting[0][1] <= first_unsent:
+            completes.append(waiting.popleft()[0])
+            held_bytes -= completes[-1].size + _SAMPLE_OVERHEAD_BYTES
+        return ShapeBatch(images, completes)
+
+    def release_oldest() -> ShapeBatch:
+        return release(unfilled.pop(next(iter(unfilled))) if unfilled else {})
+
+    for sample in samples:
+        waiting.append((sample, seen + len(sample.images)))
+        held_bytes += sample.size + _SAMPLE_OVERHEAD_BYTES
+        for image in sample.images:
+            batch = unfilled.setdefault(image.pixels.shape, {})
+            batch[seen] = image
+            seen += 1
+            if (len(batch) + 1) * image.tokens > token_budget:
+                yield release(unfilled.pop(image.pixels.shape))
+        while held_bytes > window_bytes:
+            yield release_oldest()
+    while waiting:
+        yield release_oldest()
+
+
+def encode_by_shape(
+    samples: Iterable[Prepared], encoder: ImageEncoder, queue: DeviceQueue, liveness: Liveness
+) -> Iterator[tuple[list[Prepared], list[EncodedBatch]]]:
+    """Runs of samples in their order, each with the results of its images in that order."""
+
+    def encode(batch: ShapeBatch) -> EncodedBatch:
+        pixels = [image.pixels for image in batch.images.values()]
+        return encoder.encode_pixels(pixels) if pixels else Encoded([])
+
+    results: dict[int, np.ndarray] = {}
+    numbers = itertools.count()
+    batches = batch_by_shape(samples, encoder.token_budget)
+    for batch, encoded in queue.map(encode, batches, liveness):
+        results.update(zip(batch.images, encoded.ids, strict=True))
+        ids = [results.pop(next(numbers)) for sample in batch.completes for _ in sample.images]
+        yield batch.completes, [Encoded(ids, encoded.widened, encoded.splits, encoded.seconds)]
 
 
 class DeviceQueue:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pipeline.errors import SampleError
 from pipeline.images.decode import is_image_field
 from pipeline.job.options import Job
-from pipeline.output.codec import CLIP_FIELDS, grid_field_names, grid_name, image_prefix
+from pipeline.output.codec import CLIP_FIELDS, GRID, grid_field_names, grid_name, image_prefix
 from pipeline.shards.sample import Sample
 
 
@@ -27,8 +27,8 @@ class Members:
 
 
 class MemberRules:
-    def __init__(self, job: Job) -> None:
-        self._job, self._views = job, sorted(job.views, key=str)
+    def __init__(self, job: Job, kind: str = GRID) -> None:
+        self._job, self._views, self.kind = job, sorted(job.views, key=str), kind
         self._named = {name.lower() for name in job.images}
         self._dropped = {name.lower() for name in job.drop}
 
@@ -69,4 +69,4 @@ class MemberRules:
         for image in images:
             yield from (image.prefix + name for name in clip_fields)
             for view in self._views:
-                yield from grid_field_names(grid_name(image.prefix, view.name))
+                yield from grid_field_names(grid_name(image.prefix, view.name, self.kind))

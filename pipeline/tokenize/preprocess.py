@@ -17,7 +17,7 @@ from pipeline.filters.size import SizeFilter
 from pipeline.images.decode import ImageLimits, OpenImage
 from pipeline.images.views import View
 from pipeline.job.options import Job
-from pipeline.output.codec import grid_name
+from pipeline.output.codec import GRID, grid_name
 from pipeline.shards.fields import find_caption
 from pipeline.shards.sample import Sample
 from pipeline.tokenize.members import ImageField, MemberRules, Members
@@ -97,10 +97,11 @@ class Preprocessor:
         job: Job,
         patch_size: int,
         clip_preprocess: Callable[[Image.Image], np.ndarray] | None = None,
+        kind: str = GRID,
     ) -> None:
         # Sorted as in the recipe, so that the order of the flags changes no byte.
         self._views, self._patch_size = sorted(job.views, key=str), patch_size
-        self._rules, self._filters = MemberRules(job), make_filters(job)
+        self._rules, self._filters = MemberRules(job, kind), make_filters(job)
         self._limits, self._clip_preprocess = image_limits(job), clip_preprocess
 
     def prepare(
@@ -143,7 +144,8 @@ class Preprocessor:
         pixels, geometry = view.apply(decoded, self._patch_size)
         tokens = math.prod(geometry.processed_size) // self._patch_size**2
         described = {"source": field.source, **asdict(geometry)}
-        return SizedImage(grid_name(field.prefix, view.name), pixels, described, tokens)
+        name = grid_name(field.prefix, view.name, self._rules.kind)
+        return SizedImage(name, pixels, described, tokens)
 
 
 @contextmanager

@@ -11,13 +11,13 @@ from pipeline.execution.driver import execute
 from pipeline.execution.task import Task
 from pipeline.job.options import Job
 from pipeline.job.recipe import recipe_of
-from pipeline.model.families import locate_encoder
 from pipeline.model.spec import EncoderSpec
 from pipeline.output.layout import Output
 from pipeline.output.manifest import Manifest, find_manifest
 from pipeline.output.runs import Progress
 from pipeline.output.summary import Summary
 from pipeline.storage import Storage
+from pipeline.tokenize.encoders import encoder_for_job, with_default_view
 from pipeline.tokenize.preprocess import make_filters
 from pipeline.tokenize.reading import find_shards, settle
 from pipeline.tokenize.worker import open_worker
@@ -47,7 +47,8 @@ def tokenize_task(job: Job, encoder: EncoderSpec | None = None, read_weights: bo
     stored = find_manifest(output)
     job = settle(job, stored)
     inputs = find_shards(job, input_storage)
-    encoder, clip = encoder or locate_encoder(job.model), _locate_clip(job)
+    encoder, clip = encoder or encoder_for_job(job), _locate_clip(job)
+    job = with_default_view(job, encoder)
     located: dict[str, EncoderSpec | ClipSource] = {"model": encoder}
     if clip:
         located["clip"] = clip

@@ -11,13 +11,13 @@ from pipeline.execution.attempt import Attempt
 from pipeline.execution.stats import ShardStats
 from pipeline.job.options import Job
 from pipeline.model.spec import EncodedBatch, EncoderSpec, ImageEncoder, LoadOptions
-from pipeline.output.codec import encode_grid
+from pipeline.output.codec import encode_grid, grid_kind
 from pipeline.output.runs import library_versions
 from pipeline.output.spool import Spool
 from pipeline.resources import Resources
 from pipeline.shards.sample import InputFile
 from pipeline.shards.write import ShardWriter
-from pipeline.tokenize.batching import DeviceQueue, batch_within
+from pipeline.tokenize.batching import DeviceQueue, batch_within, encode_by_shape
 from pipeline.tokenize.decoding import Decoders
 from pipeline.tokenize.preprocess import LeftOut, Prepared, Preprocessor
 from pipeline.tokenize.probe import encode_probe
@@ -36,7 +36,7 @@ _LIMITS = {"max_skipped", "allow_truncated", "max_member_mb", "max_megapixels", 
 def open_worker(
     job: Job, spec: EncoderSpec, digest: str, clip: ClipSource | None, resources: Resources
 ) -> Iterator[TokenizeWorker]:
-    options = LoadOptions(job.precision, job.token_budget, job.compile, digest)
+    options = LoadOptions(job.precision, job.token_budget, job.compile, digest, job.fused)
     with spec.load(resources, options) as encoder:
         yield TokenizeWorker(job, spec, encoder, clip, resources.cores)
 
@@ -59,7 +59,12 @@ class TokenizeWorker:
 
             self._scorer = Scorer(job, clip, encoder, self._device, cores)
         self._decoders = Decoders(
-            Preprocessor(job, spec.patch_size, self._scorer.preprocess if self._scorer else None),
+            Preprocessor(
+                job,
+                spec.patch_size,
+                self._scorer.preprocess if self._scorer else None,
+                grid_kind(spec.codebook_size),
+            ),
             job.decode_threads or cores,
             max(LEAST_WINDOW_BYTES, 2 * encoder.token_budget * 3 * spec.patch_size**2),
         )
@@ -80,8 +85,12 @@ class TokenizeWorker:
             prepared = _record_left_out(results, attempt.stats)
             if self._scorer:
                 prepared = self._scorer.score_and_filter(prepared, attempt)
-            batches = self._batch_by_tokens(prepared)
-            for batch, encoded in self._device.map(self._encode, batches, attempt.liveness):
+            if self._spec.mixes_shapes:
+                batches = self._batch_by_tokens(prepared)
+                done = self._device.map(self._encode, batches, attempt.liveness)
+            else:
+                done = encode_by_shape(prepared, self._encoder, self._device, attempt.liveness)
+            for batch, encoded in done:
                 with attempt.timed("write"):
                     self._write(batch, encoded, tar, attempt.stats)
         _check_skipped_share(attempt.stats, self._job.max_skipped)
@@ -118,7 +127,7 @@ class TokenizeWorker:
                 fields |= encode_grid(
                     image.grid_name, ids, image.geometry, self._spec.codebook_size
                 )
-                stats.histograms["grids"]["{}x{}".format(*ids.shape)] += 1
+                stats.histograms["grids"]["{}x{}".format(*ids.shape[-2:])] += 1
             fields |= sample.fields
             tar.add(sample.key, fields)
             stats.histograms["fields"][",".join(sorted(map(str.lower, fields)))] += 1

@@ -12,17 +12,17 @@ from pipeline.errors import SampleError, StorageError, UsageError
 from pipeline.images.decode import ImageLimits, decode_image
 from pipeline.images.views import parse_views
 from pipeline.job.tools import EncodeOptions
-from pipeline.model.families import locate_encoder
 from pipeline.model.spec import LoadOptions
 from pipeline.resources import Resources
 from pipeline.storage import Storage, redact
+from pipeline.tokenize.encoders import encoder_for_job, with_default_view
 
 
 @dataclass(frozen=True)
 class EncodedFile:
     image: str
     size: tuple[int, int]  # After the view.
-    ids: np.ndarray
+    ids: np.ndarray  # Or latents.
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,13 @@ def encode_files(
     images: Sequence[str], options: EncodeOptions
 ) -> Iterator[EncodedFile | Unreadable]:
     """In order, and one image to a batch, so that its ids do not depend on the other arguments."""
-    (view,) = parse_views([options.view])
+    parse_views([options.view])  # A mistake in it is named before the model is looked for.
     most_pixels = round(options.max_megapixels * 1e6)
     limits = ImageLimits(most_pixels, options.aspect_limit, options.allow_truncated)
     storage = Storage()
     sizes = [_size_of(image, storage) for image in images]
-    spec, encoder = locate_encoder(options.model), None
+    spec, encoder = encoder_for_job(options), None
+    (view,) = parse_views([with_default_view(options, spec).view])
     with ExitStack() as stack:
         for image, size in zip(images, sizes, strict=True):
             try:

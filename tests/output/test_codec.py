@@ -28,9 +28,9 @@ def test_a_grid_is_named_as_documented_and_read_back(field, is_unique, view, nam
     assert found.ids.tolist() == IDS.tolist()
 
 
-@pytest.mark.parametrize(("codes", "stored"), [(65_536, "<u2"), (65_537, "<u4"), (None, "<u4")])
+@pytest.mark.parametrize(("codes", "stored"), [(65_536, "<u2"), (65_537, "<u4"), (2**32, "<u4")])
 def test_the_largest_id_fits_its_type(codes, stored):
-    largest = (codes or 2**32) - 1
+    largest = codes - 1
     ids = codec.read_array(codec.encode_grid("tokens", np.array([[largest]]), {}, codes), "tokens")
     assert (ids.dtype.str, ids.item()) == (stored, largest)
 
@@ -59,3 +59,15 @@ def test_a_sequence_is_read_back_with_its_counts():
     sequence = codec.PackedSequence.decode(fields)
     assert sequence.segments.tolist() == [1, 1, 2, 0, 0]
     assert sequence.counts == {"written": 2, "tokens": 3, "sequences": 1, "padding": 2}
+
+
+def test_latents_are_read_back_apart_from_tokens_that_the_input_had():
+    latents = np.linspace(-2, 2, 48).reshape(2, 4, 2, 3)
+    name = codec.grid_name("", "hi", codec.grid_kind(None))
+    fields = codec.encode_grid(name, latents, {"source": "jpg"}, None) | grid("hi.tokens", "jpg")
+    (found,) = codec.own_grids(fields, VIEWS, codec.LATENTS)
+    assert (found.name, found.tokens, found.ids.dtype) == ("hi.latents", 6, np.float16)
+    assert np.array_equal(found.ids, latents.astype(np.float16))
+    assert "latents.npy" in codec.pick_view(fields, "hi", codec.LATENTS)
+    with pytest.raises(ValueError, match="not a grid of float16 latents"):
+        codec.own_grids(grid("hi.latents", "jpg"), VIEWS, codec.LATENTS)

@@ -6,16 +6,17 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from pipeline.model.source import ModelSource
-from pipeline.model.spec import ImageEncoder, LoadOptions
+from pipeline.model.spec import ImageEncoder, LoadOptions, id_bytes
 from pipeline.resources import Resources
 
 
 @dataclass(frozen=True)
 class LladaSpec:
     source: ModelSource
+    mixes_shapes: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
@@ -33,6 +34,10 @@ class LladaSpec:
     def codebook_size(self) -> int:
         return self.source.config.num_embeddings
 
+    @property
+    def default_view(self) -> str:
+        return "native:800"
+
     def describe(self) -> dict[str, Any]:
         return self.source.config.describe()
 
@@ -42,6 +47,9 @@ class LladaSpec:
 
     def flops(self, grid: tuple[int, int]) -> float:
         return self.source.config.flops(math.prod(grid))
+
+    def stored_bytes(self, grid: tuple[int, int]) -> int:
+        return id_bytes(grid, self.codebook_size)
 
     @contextmanager
     def load(self, resources: Resources, options: LoadOptions) -> Iterator[ImageEncoder]:
@@ -56,4 +64,5 @@ class LladaSpec:
                 token_budget=options.token_budget,
                 digest=options.digest,
                 compile=options.compile,
+                fused=options.fused,
             )

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
+import numpy as np
+
 from pipeline.errors import DataError, StorageError, UsageError
-from pipeline.model.families import locate_encoder
 from pipeline.model.spec import EncoderSpec, ImageEncoder, LoadOptions
-from pipeline.output.codec import StoredGrid, own_grids
+from pipeline.output.codec import StoredGrid, grid_kind, own_grids
 from pipeline.output.layout import Output
 from pipeline.output.manifest import Manifest
 from pipeline.output.reader import open_shard
@@ -19,12 +19,15 @@ from pipeline.resources import Resources
 from pipeline.shards.sample import Sample
 from pipeline.shards.sampling import draw_samples
 from pipeline.storage import Storage
+from pipeline.tokenize.encoders import encoder_for_output
 from pipeline.tools import ShowProgress
 from pipeline.tools.originals import find_originals, pixels_of
 from pipeline.tools.verify.contents import Damage
 
 LEAST_AGREEMENT = 0.5
 """Another precision changes a few ids in a hundred. Another image changes nearly all."""
+LATENT_TOLERANCE = 0.05
+"""A cell of latents agrees if its error is within this share of a typical cell's length."""
 
 
 @dataclass
@@ -55,17 +58,7 @@ def find_encoder(output: Output, manifest: Manifest, model: str | None) -> Encod
             f"{output} is of the kind {manifest.kind}. Use --recompute on the output of "
             "`shardtok run` that it was made from."
         )
-    try:
-        spec = locate_encoder(model or manifest.models["model"]["name"])
-    except UsageError as error:
-        raise error if model else UsageError(f"{error} --model says where it is now.") from None
-    config = json.loads(json.dumps(spec.describe()))
-    if config != manifest.recipe["model_config"] or spec.digest() != manifest.recipe["weights"]:
-        raise UsageError(
-            f"{spec.name} is not the model that wrote {output}. Pass --model with the weights "
-            f"sha256:{manifest.recipe['weights'][:12]} and their own configuration."
-        )
-    return spec
+    return encoder_for_output(str(output), manifest, model)
 
 
 def recompute(
@@ -87,7 +80,7 @@ def recompute(
                 for original in find_originals(state, shard, grids, inputs):
                     own = grids[original.key]
                     equal = sum(_equal_ids(grid, original, spec, encoder) for grid in own)
-                    result.add(shard, original.key, equal, sum(grid.ids.size for grid in own))
+                    result.add(shard, original.key, equal, sum(grid.tokens for grid in own))
                     note = f"{result.samples:,} of {count:,} samples tokenized"
                     progress(result.samples, count, note)
             except (StorageError, DataError) as error:
@@ -98,10 +91,11 @@ def recompute(
 def _stored_grids(
     state: OutputState, shard: str, places: set[int]
 ) -> Iterator[tuple[str, list[StoredGrid]]]:
+    kind = grid_kind(state.manifest.codebook_size)
     with open_shard(state, shard) as reader:
         for place, sample in enumerate(islice(reader, max(places) + 1)):
             if place in places:
-                yield sample.key, own_grids(sample.fields, state.manifest.recipe["views"])
+                yield sample.key, own_grids(sample.fields, state.manifest.recipe["views"], kind)
 
 
 def _equal_ids(grid: StoredGrid, original: Sample, spec: EncoderSpec, encoder: ImageEncoder) -> int:
@@ -109,4 +103,10 @@ def _equal_ids(grid: StoredGrid, original: Sample, spec: EncoderSpec, encoder: I
         return 0
     pixels = pixels_of(grid, original.fields[grid.source], spec.patch_size)
     (ids,) = encoder.encode_pixels([pixels]).ids
-    return int((ids == grid.ids).sum()) if ids.shape == grid.ids.shape else 0
+    if ids.shape != grid.ids.shape:
+        return 0
+    if spec.codebook_size is not None:
+        return int((ids == grid.ids).sum())
+    latents = ids.astype(np.float32)
+    error, length = (np.square(each).sum((0, 1)) for each in (latents - grid.ids, latents))
+    return int((error <= LATENT_TOLERANCE**2 * length.mean()).sum())

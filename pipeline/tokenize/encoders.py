@@ -1,0 +1,65 @@
+"""The encoder that a job asks for, and the one that wrote an output."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from pipeline.errors import UsageError
+from pipeline.job.options import Job
+from pipeline.job.tools import EncodeOptions
+from pipeline.model.families import FAMILIES_WITH_DECODER, locate_encoder
+from pipeline.model.spec import DecodingSpec, EncoderSpec
+from pipeline.output.manifest import Manifest
+
+if TYPE_CHECKING:
+    import numpy as np
+
+AnyOptions = TypeVar("AnyOptions", Job, EncodeOptions)
+
+
+def encoder_for_job(job: Job | EncodeOptions) -> EncoderSpec:
+    """With `--encoder`, the default `--model` is not passed on."""
+    is_unnamed = job.encoder and "model" not in job.model_fields_set
+    return locate_encoder(None if is_unnamed else job.model, job.encoder, job.latents == "mean")
+
+
+def with_default_view(job: AnyOptions, spec: EncoderSpec) -> AnyOptions:
+    """The job with the encoder's own view, unless `--view` was given."""
+    if "view" in job.model_fields_set:
+        return job
+    view = (spec.default_view,) if isinstance(job, Job) else spec.default_view
+    return job.model_copy(update={"view": view})
+
+
+def encoder_for_output(output: str, manifest: Manifest, model: str | None = None) -> EncoderSpec:
+    """`model` says where the weights lie now. Other weights than the output's are refused."""
+    recipe, name = manifest.recipe, model or manifest.models["model"]["name"]
+    own_class, mean_only = recipe.get("encoder"), recipe.get("latents") == "mean"
+    try:
+        spec = locate_encoder(None if name == own_class else name, own_class, mean_only)
+    except UsageError as error:
+        if model or own_class:
+            raise
+        raise UsageError(f"{error} --model says where it is now.") from None
+    config = json.loads(json.dumps(spec.describe()))
+    if config != recipe["model_config"] or spec.digest() != recipe["weights"]:
+        raise UsageError(
+            f"{spec.name} is not the model that wrote {output}. Pass --model with the weights "
+            f"sha256:{recipe['weights'][:12]} and their own configuration."
+        )
+    return spec
+
+
+def decoder_for_output(
+    output: str, manifest: Manifest, model: str | None = None
+) -> Callable[[np.ndarray], np.ndarray] | None:
+    """A function from stored ids or latents to uint8 [height, width, 3].
+
+    None if the family has no decoder. UsageError if the model cannot be found or loaded.
+    """
+    if manifest.recipe["model_config"].get("family") not in FAMILIES_WITH_DECODER:
+        return None
+    spec = encoder_for_output(output, manifest, model)
+    return spec.load_decoder() if isinstance(spec, DecodingSpec) else None
