@@ -24,6 +24,7 @@ from pipeline.cli.plan import plan
 from pipeline.cli.printing import log, print_json, say, start_logging
 from pipeline.cli.report import report
 from pipeline.cli.run import run
+from pipeline.cli.show import show
 from pipeline.cli.status import status
 from pipeline.cli.usage import Command, Commands
 from pipeline.cli.verify import verify
@@ -85,6 +86,7 @@ _COMMANDS: dict[Callable[..., None], str] = {
     status: "Show an output's totals, failures and live progress.",
     verify: "Check an output for damage.",
     report: "Write a web page about an output.",
+    show: "Print one sample or one packed sequence.",
     encode: "Print the token ids of single images.",
     ingest: "Make input shards from images and captions.",
     pack: "Pack an output into sequences of one length.",

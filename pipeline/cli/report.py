@@ -8,8 +8,7 @@ from typer import Option
 
 from pipeline.cli.options import OutputArgument, open_output
 from pipeline.cli.printing import JsonFlag, log, print_json, say
-from pipeline.errors import StorageError, UsageError
-from pipeline.storage import Storage, below, normalize, protocol, redact
+from pipeline.cli.saving import saver
 
 
 def report(
@@ -23,17 +22,13 @@ def report(
     """
     from pipeline.tools.report.page import make_report
 
-    (place, inputs), file = open_output(output), normalize(html)
-    if below(place.url, file) and not file.lower().endswith((".html", ".htm")):
-        raise UsageError(f"--html {redact(file)} lies in the output, so it must end in .html.")
+    place, inputs = open_output(output)
+    save = saver(place, "--html", html, (".html", ".htm"))
     made = make_report(place, inputs)
-    try:
-        (place.storage if protocol(file) == protocol(place.url) else Storage()).put(file, made.html)
-    except StorageError as error:
-        raise UsageError(f"bad --html: {error}") from None
+    file = save(made.html)
     for warning in made.warnings:
         log.warning("%s", warning)
     if json:
-        print_json({"html": redact(file), "warnings": made.warnings, **made.figures})
+        print_json({"html": file, "warnings": made.warnings, **made.figures})
     else:
-        say(f"Wrote {redact(file)}")
+        say(f"Wrote {file}")

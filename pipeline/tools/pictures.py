@@ -1,0 +1,56 @@
+"""What `show` and `report` draw for a sample: its image, as the input or the output holds it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from PIL import Image
+
+from pipeline.errors import ShardtokError
+from pipeline.images.decode import decode_image, is_image_field
+from pipeline.output.codec import StoredGrid, read_geometry
+from pipeline.output.state import OutputState
+from pipeline.storage import Storage
+from pipeline.tools.originals import find_originals, pixels_of
+
+Fields = Mapping[str, bytes]
+
+
+@dataclass(frozen=True)
+class Originals:
+    fields: Mapping[str, Fields]
+    """By key."""
+    problem: str | None = None
+    """Why the input could not be read."""
+
+    def as_encoded(self, key: str, stored: Fields, grid: StoredGrid) -> Image.Image | None:
+        """The pixels that the encoder saw. With --keep-images, the stored sample has the image."""
+        if not (data := stored.get(grid.source) or self.fields.get(key, {}).get(grid.source)):
+            return None
+        width, _ = read_geometry(stored, grid.name)["processed_size"]
+        return Image.fromarray(pixels_of(grid, data, width // grid.ids.shape[-1]))
+
+    def whole(self, key: str, field: str | None) -> Image.Image | None:
+        """Without `field`, the sample's first image. Raises SampleError for one that is damaged."""
+        fields = self.fields.get(key, {})
+        data = fields.get(field or next(filter(is_image_field, fields), ""))
+        return decode_image(data).convert("RGB") if data else None
+
+
+def read_originals(
+    state: OutputState,
+    shard: str,
+    keys: Sequence[str],
+    inputs: Storage,
+    most_bytes: float = math.inf,
+) -> Originals:
+    """A missing input is no error here, since an output often outlives it."""
+    found: dict[str, Fields] = {}
+    try:
+        for sample in find_originals(state, shard, keys, inputs, most_bytes) if keys else ():
+            found[sample.key] = sample.fields
+    except ShardtokError as error:
+        return Originals(found, str(error).rstrip("."))
+    return Originals(found)

@@ -1,0 +1,1 @@
+"""`shardtok show`: one sample or one packed sequence, read from one shard."""
