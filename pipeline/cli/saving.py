@@ -9,13 +9,13 @@ from pipeline.output.layout import Output
 from pipeline.storage import Storage, below, normalize, protocol, redact
 
 
-def saver(
-    output: Output, flag: str, file: str, endings: tuple[str, ...]
-) -> Callable[[bytes], str]:
+def saver(output: Output, flag: str, file: str, endings: tuple[str, ...]) -> Callable[[bytes], str]:
     """Refuses a name that could replace a file of the output. The result writes, and names it."""
     url = normalize(file)
     if below(output.url, url) and not url.lower().endswith(endings):
-        raise UsageError(f"{flag} {redact(url)} lies in the output, so it must end in {endings[0]}.")
+        raise UsageError(
+            f"{flag} {redact(url)} lies in the output, so it must end in {endings[0]}."
+        )
 
     def save(data: bytes) -> str:
         try:

@@ -20,9 +20,10 @@ from pipeline.output.summary import Summary, summarize
 from pipeline.storage import Storage
 from pipeline.tools.report import charts
 from pipeline.tools.report.codebook import usage_of
-from pipeline.tools.report.gallery import CARDS, make_gallery
+from pipeline.tools.report.gallery import CARDS, near_miss_gallery, written_gallery
 from pipeline.tools.report.sampling import read_beginnings, read_histograms
 from pipeline.tools.report.scores import scores_of
+from pipeline.tools.report.sequences import sequences_of
 from pipeline.tools.report.throughput import throughput
 
 MOST_REASONS = 12
@@ -51,7 +52,7 @@ def make_report(output: Output, inputs: Storage) -> Report:
     histograms, receipts = read_histograms(state)
     beginnings = read_beginnings(state, CARDS) if manifest.kind == "tokens" else []
     usage = usage_of(np.sum([each.counts for each in beginnings], axis=0))
-    cards, no_images = make_gallery(state, beginnings, inputs) if beginnings else ([], None)
+    sequences = sequences_of(state) if manifest.kind == "packed" else None
 
     warnings = []
     if usage and usage.is_collapsed:
@@ -82,8 +83,9 @@ def make_report(output: Output, inputs: Storage) -> Report:
         scores=scores_of(histograms["clip_scores"], manifest.recipe.get("min_clip_score")),
         usage=usage,
         beginnings=beginnings,
-        cards=cards,
-        no_images=no_images,
+        gallery=written_gallery(state, beginnings, inputs),
+        near_misses=near_miss_gallery(state, inputs),
+        sequences=sequences,
     )
     figures = usage and {key: getattr(usage, key) for key in ("tokens", "used", "perplexity")}
     # A key from a tar need not be valid Unicode.

@@ -75,7 +75,9 @@ def shard_of_sequence(state: OutputState, key: str) -> str:
     if len(shards) == 1:
         return shards[0]
     number = sequence_number(key)
-    having = [s for s in shards if number is not None and number < done[s].counts["sequences"]]
+    having = [
+        s for s in shards if number is not None and number < done[s].counts.get("sequences", 0)
+    ]
     if not having:
         raise UsageError(
             f"No shard of {state.output} has a sequence {key}. To see the sequence that holds a "

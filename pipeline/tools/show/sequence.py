@@ -128,7 +128,7 @@ def find_sequence(
     key, shard = split_key(state, key, shard)
     shard = shard or shard_of_sequence(state, key)
     number = sequence_number(key)
-    is_number = number is not None and number < state.ledger.done[shard].counts["sequences"]
+    is_number = number is not None and number < state.ledger.done[shard].counts.get("sequences", 0)
     with open_shard(state, shard) as reader, reader.checked() as samples:
         for place, sample in enumerate(samples):
             sequence = PackedSequence.decode(sample.fields)
