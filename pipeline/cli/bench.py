@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from pipeline.cli.options import given, with_flags
-from pipeline.cli.printing import JsonFlag, print_json, progress_bar, say
+from pipeline.cli.printing import JsonFlag, Lines, print_json, progress_bar, say_labelled
 from pipeline.job.tools import BenchOptions
 from pipeline.wording import counted, rounded
 
@@ -30,11 +29,10 @@ def bench(json: JsonFlag = False, **flags: Any) -> None:
     if json:
         print_json(asdict(result))
     else:
-        for label, line in _lines(result):
-            say(f"{label:<10}{line}")
+        say_labelled(_lines(result))
 
 
-def _lines(result: Benchmark) -> Iterator[tuple[str, str]]:
+def _lines(result: Benchmark) -> Lines:
     settings = dict(result.settings)
     device, precision = settings.pop("device"), settings.pop("precision")
     yield "device", f"{device}, in {precision}"

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from pipeline.cli.options import JobFile, job_values, with_flags
-from pipeline.cli.printing import JsonFlag, log, print_json, progress_bar, say
+from pipeline.cli.printing import JsonFlag, Lines, log, print_json, progress_bar, say_labelled
 from pipeline.job.options import Job
 from pipeline.job.tools import PlanOptions
 from pipeline.wording import counted, duration, rounded, size, some
 
 if TYPE_CHECKING:
-    from pipeline.tools.plan.forecast import Forecast
+    from pipeline.tools.plan.forecast import Estimate, Forecast
 
 _OUTPUT_HELP = "The run's output. Without it, the estimate is for the whole input."
 
@@ -48,39 +47,45 @@ def plan(
     if json:
         print_json(asdict(result))
     else:
-        for label, line in _lines(result):
-            say(f"{label:<10}{line}")
+        say_labelled(_lines(result))
     for warning in result.warnings:
         log.warning("%s", warning)
 
 
-def _lines(forecast: Forecast) -> Iterator[tuple[str, str]]:
-    todo, estimate = forecast.todo, forecast.estimate
+def _lines(forecast: Forecast) -> Lines:
+    todo, unsure, estimate = forecast.todo, forecast.unsure, forecast.estimate
     if forecast.output:
         yield "output", forecast.output
         yield "shards", f"{forecast.shards['done']:,} of {forecast.shards['total']:,} done"
     if forecast.no_input:
         yield "no input", some(forecast.no_input)
-    if not todo:
+    if not (todo or unsure):
         yield "to do", "nothing"
         return
-    yield "to do", f"{counted(len(todo), 'shard')}, {size(estimate['input_bytes'])}"
-    for why, count in Counter(todo.values()).most_common():
-        yield "", f"{count:,} {why}: {some([shard for shard in todo if todo[shard] == why])}"
+    if todo:
+        yield "to do", f"{counted(len(todo), 'shard')}, {size(estimate['input_bytes'])}"
+        for why, count in Counter(todo.values()).most_common():
+            yield "", f"{count:,} {why}: {some([shard for shard in todo if todo[shard] == why])}"
+        yield from _estimate_lines(estimate)
+    if unsure:
+        yield "unsure", f"{counted(len(unsure), 'input')} may have changed: {some(unsure)}"
+        cost = "" if estimate["max_cost"] is None else f", at a cost of {estimate['max_cost']:,.2f}"
+        hours = rounded(estimate["max_gpu_hours"])
+        yield "", f"If all their images have, the run takes {hours} GPU-hours{cost}."
+    rate = rounded(estimate["tokens_per_second"])
+    yield "rate", f"{rate} tokens a second, {estimate['rate_source']}"
+    if not estimate["rate_is_measured"]:
+        yield "", "To measure it, do `shardtok run --limit 4` on your GPU, and plan again."
+
+
+def _estimate_lines(estimate: Estimate) -> Lines:
     left_out = {"skipped": estimate["skipped"], "filtered": estimate["filtered"]}
     rest = "".join(f", {count:,} {fate}" for fate, count in left_out.items() if count)
     read = counted(estimate["samples_read"], "sample"), counted(estimate["shards_read"], "shard")
-    yield "estimate", f"from the headers of {read[0]} in {read[1]}"
+    yield "estimate", f"from {read[0]} in {read[1]}"
     yield "samples", f"{estimate['samples']:,} written{rest}"
     yield "tokens", f"{estimate['tokens']:,}"
     yield "size", size(estimate["output_bytes"])
     hours, cost = estimate["gpu_hours"], estimate["cost"]
     yield "time", f"{rounded(hours)} GPU-hours ({duration(hours * 3600)} of one worker)"
     yield "cost", "pass --gpu-price" if cost is None else f"{cost:,.2f}"
-    rate = rounded(estimate["tokens_per_second"])
-    yield "rate", f"{rate} tokens a second, {estimate['rate_source']}"
-    if not estimate["rate_is_measured"]:
-        yield (
-            "",
-            "To measure it, do `shardtok run --limit 4` on your GPU, and plan again.",
-        )

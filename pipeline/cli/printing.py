@@ -14,6 +14,9 @@ import typer
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON on standard output.")]
 
+Lines = Iterator[tuple[str, str]]
+"""Each is a label and a value."""
+
 LOG_LINE_SECONDS = 10.0
 
 log = logging.getLogger("pipeline")
@@ -30,6 +33,12 @@ def printable(text: str) -> str:
 
 def say(text: str = "") -> None:
     print(printable(text), flush=True)
+
+
+def say_labelled(lines: Lines) -> None:
+    """A value's later lines are indented, so that users' text cannot pass for another entry."""
+    for label, value in lines:
+        say(f"{label:<9} {value}".replace("\n", "\n" + " " * 10))
 
 
 class _StderrHandler(logging.Handler):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from pipeline.cli.options import OutputArgument, open_output
-from pipeline.cli.printing import JsonFlag, log, print_json, say
+from pipeline.cli.printing import JsonFlag, Lines, log, print_json, say_labelled
 from pipeline.cli.saving import saver
 from pipeline.errors import UsageError
 from pipeline.wording import counted, size
@@ -20,11 +20,8 @@ if TYPE_CHECKING:
 MOST_CHARACTERS = 2000
 """Of a field. --json gives all of it."""
 LOSS_MARKS = "⟦", "⟧"
-_LABEL_WIDTH = 10
 _KEY_HELP = "A sample's key, or the number of a packed sequence. SHARD:KEY names the shard too."
 _TOKENIZER_HELP = "For a pack: where its text tokenizer lies now. Default: where pack read it."
-
-Lines = Iterator[tuple[str, str]]
 
 
 def show(
@@ -72,13 +69,7 @@ def show(
     if json:
         print_json({"output": str(place), **values})
     else:
-        _print(lines)
-
-
-def _print(lines: Iterable[tuple[str, str]]) -> None:
-    """A value's later lines are indented, so that a caption cannot pass for another entry."""
-    for label, value in lines:
-        say(f"{label:<{_LABEL_WIDTH - 1}} {value}".replace("\n", "\n" + " " * _LABEL_WIDTH))
+        say_labelled(lines)
 
 
 def _sample_lines(sample: Mapping[str, Any]) -> Lines:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from pipeline.errors import StorageError, UsageError
-from pipeline.execution.listings import Listings, take_listings
+from pipeline.execution.listings import take_listings
 from pipeline.execution.plan import Plan, make_plan
 from pipeline.execution.task import Task
 from pipeline.job.options import Job
@@ -19,6 +19,7 @@ from pipeline.output.summary import summarize
 from pipeline.shards.sample import ReadOptions
 from pipeline.tokenize.task import tokenize_task
 from pipeline.tools.plan.borders import border_share
+from pipeline.tools.plan.checksums import compare_checksums
 from pipeline.tools.plan.cost import ENLARGED, CostModel
 from pipeline.tools.plan.estimate import Effort, Totals, estimate_totals
 from pipeline.tools.plan.rates import choose_rate
@@ -39,6 +40,9 @@ class Estimate(TypedDict):
     output_bytes: int
     gpu_hours: float
     cost: float | None
+    max_gpu_hours: float
+    """If every image of the `unsure` shards has changed too."""
+    max_cost: float | None
     tokens_per_second: float
     rate_source: str
     rate_is_measured: bool
@@ -64,6 +68,8 @@ class Forecast:
     input_gone: Sequence[str]
     todo: Mapping[str, str]
     """Why each shard is to do."""
+    unsure: Sequence[str]
+    """Finished shards whose input has a new version of the old size, and was not hashed."""
     no_input: Sequence[str]
     """Shards that a range or a list names, and that do not exist."""
     estimate: Estimate
@@ -87,7 +93,7 @@ def plan(
     )
     spec = locate_encoder(job.model)
     task = tokenize_task(job, spec, read_weights=False)
-    listings = take_listings(task)
+    listings, unsure = compare_checksums(take_listings(task), task.input_storage)
     work, cost_of = make_plan(listings, job), CostModel(job, spec).cost_of
     try:
         totals = estimate_totals(work.todo, task.input_storage, cost_of, Effort())
@@ -98,6 +104,8 @@ def plan(
     precision = "fp16" if job.precision == "auto" else job.precision
     rate = choose_rate(options, work.state.ledger.done.values(), flops, precision)
     hours = sums["tokens"] * passing / rate.tokens_per_second / 3600
+    at_stake = sum(work.state.ledger.done[name].counts.get("tokens", 0) for name in unsure)
+    max_hours = hours + at_stake / rate.tokens_per_second / 3600
     estimate = Estimate(
         samples=round(sums["samples"] * passing),
         skipped=round(sums["skipped"]),
@@ -107,6 +115,8 @@ def plan(
         output_bytes=round(sums["output_bytes"] * passing),
         gpu_hours=hours,
         cost=None if options.gpu_price is None else hours * options.gpu_price,
+        max_gpu_hours=max_hours,
+        max_cost=None if options.gpu_price is None else max_hours * options.gpu_price,
         tokens_per_second=rate.tokens_per_second,
         rate_source=rate.source,
         rate_is_measured=rate.is_measured,
@@ -117,10 +127,11 @@ def plan(
     )
     own = {
         "todo": dict(sorted(work.why.items())),
+        "unsure": unsure,
         "no_input": sorted(work.absent),
         "estimate": estimate,
         "warnings": [
-            *_plan_warnings(task, listings, work),
+            *_plan_warnings(task, work, unsure),
             *_estimate_warnings(job, totals, estimate),
         ],
     }
@@ -134,11 +145,11 @@ def _passing_share(plan: Plan) -> float:
     return written / (written + dropped) if dropped else 1.0
 
 
-def _plan_warnings(task: Task, listings: Listings, plan: Plan) -> Iterator[str]:
+def _plan_warnings(task: Task, plan: Plan, unsure: Sequence[str]) -> Iterator[str]:
     ledger = plan.state.ledger
-    if unsure := listings.unsure_inputs().keys() | plan.state.copied:
+    if copied := {*unsure, *plan.state.copied}:
         yield (
-            f"Files of {counted(len(unsure), 'finished shard')} have a new version of the old "
+            f"Files of {counted(len(copied), 'finished shard')} have a new version of the old "
             "size. The run compares their checksums, and redoes those that differ."
         )
     stored = find_manifest(task.output) if ledger.done else None

@@ -9,8 +9,9 @@ from PIL import Image, ImageOps
 
 import pipeline
 from pipeline.model.config import TokenizerConfig
+from pipeline.tools.plan import checksums
 from tests.support.commands import shardtok_here
-from tests.support.corpus import image_bytes, sample_members, write_tar
+from tests.support.corpus import image_bytes, read_tar, sample_members, write_tar
 from tests.support.operating import job_for, snapshot, tokenize
 
 
@@ -75,9 +76,32 @@ def test_each_shard_to_do_has_its_reason(plan, corpus, tiny_model):
     assert (done.returncode, done.json["todo"]) == (0, why)
     assert done.json["estimate"]["samples"] == 1 + 6 + 2
     assert "cannot be read, such as page.tar" in done.stderr
-    assert "1 finished shard have a new version" in done.stderr
+    assert done.json["unsure"] == []
     assert "1 changed: 00000.tar" in plan().stdout
     assert snapshot(output) == before
+
+
+def rewrite(shard, **members):
+    write_tar(shard, read_tar(shard) | members)
+
+
+def test_an_input_that_changed_at_equal_size_has_its_cost(plan, corpus, tiny_model, monkeypatch):
+    tokenize(corpus, tiny_model)
+    shard = corpus / "00001.tar"
+    size, (name, image) = shard.stat().st_size, min(read_tar(shard).items())
+    rewrite(shard, **{name: image.replace(b"JFIF\0\1\1", b"JFIF\0\1\2")})
+    assert shard.stat().st_size == size
+    hashed = plan("--json").json
+    assert (hashed["todo"], hashed["unsure"]) == ({"00001.tar": "changed"}, [])
+    assert hashed["estimate"]["gpu_hours"] == hashed["estimate"]["max_gpu_hours"] > 0
+
+    monkeypatch.setattr(checksums, "MOST_BYTES", size - 1)
+    unread = plan("--json", "--tokens-per-second=1", "--gpu-price=2").json
+    hours = hashed["estimate"]["tokens"] / 3600
+    assert (unread["todo"], unread["unsure"]) == ({}, ["00001.tar"])
+    assert unread["estimate"]["max_cost"] == pytest.approx(2 * hours)
+    text = plan().stdout
+    assert "1 input may have changed: 00001.tar" in text and "nothing" not in text
 
 
 def test_with_nothing_to_do_nothing_is_estimated(plan, corpus, tiny_model):
