@@ -30,7 +30,7 @@ def plan(
 ) -> None:
     """Say what run would do with the same options, and estimate its tokens, time and cost.
 
-    It reads a sample of image headers and no weights, and writes nothing.
+    It reads a sample of the input and no weights, and writes nothing.
     """
     from pipeline.tools.plan import forecast
 
@@ -38,7 +38,7 @@ def plan(
     values = job_values(job_file, {**flags, "output": output})
     has_output = values.get("output") is not None
     with tempfile.TemporaryDirectory() as empty, progress_bar("plan") as progress:
-        progress(0, None, "reading a sample of image headers")
+        progress(0, None, "reading a sample of the input")
         result = forecast.plan(
             Job(**values if has_output else {**values, "output": empty}), **options
         )
