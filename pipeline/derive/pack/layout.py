@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from string import Formatter
+from typing import Any
 
-import numpy as np
-
+from pipeline.derive.pack.sequences import Span
 from pipeline.derive.pack.vocabulary import Vocabulary
 from pipeline.errors import SampleError, UsageError
 from pipeline.output.codec import GRID, grid_name, grid_names, read_array
-from pipeline.shards.fields import look_up
-from pipeline.text import NotTextError, decode_text
+from pipeline.shards.fields import as_text, look_up, read_json
+from pipeline.wording import some
 
 MAX_PARTS = 255  # a position's part is stored in a byte, and 0 is padding
 
@@ -46,31 +46,50 @@ def parse_layout(layout: str) -> tuple[Part, ...]:
     return tuple(parts)
 
 
-def lay_out(
-    fields: Mapping[str, bytes], parts: tuple[Part, ...], vocabulary: Vocabulary
-) -> list[np.ndarray]:
-    """The ids of each part of one sample."""
-    return [
-        vocabulary.markup(part.text) if part.literal else _fill(fields, part.text, vocabulary)
-        for part in parts
-    ]
+@dataclass(frozen=True)
+class Layout:
+    parts: tuple[Part, ...]
+    vocabulary: Vocabulary
+    length: int
+
+    def spans(self, fields: Mapping[str, bytes]) -> list[Span]:
+        return [self._span(fields, part, number) for number, part in enumerate(self.parts, 1)]
+
+    def _span(self, fields: Mapping[str, bytes], part: Part, number: int) -> Span:
+        if part.literal:
+            return Span(self.vocabulary.markup(part.text), number)
+        if grid := _find_grid(fields, part.text):
+            return Span(self.vocabulary.image(read_array(fields, grid)), number, grid=grid)
+        text = _text(fields, part.text)
+        self.vocabulary.refuse_long_text(text, self.length)
+        return Span(self.vocabulary.text(text), number)
 
 
-def _fill(fields: Mapping[str, bytes], name: str, vocabulary: Vocabulary) -> np.ndarray:
-    if grid := _find_grid(fields, name):
-        return vocabulary.image(read_array(fields, grid))
-    value = look_up(fields, name)
-    if value is None:
-        detail = f"the layout needs {{{name}}}, but the sample has {', '.join(_names(fields))}"
-        raise SampleError("missing_field", detail, name)
-    if isinstance(value, bytes):
-        try:
-            value = decode_text(value, "utf-8")
-        except NotTextError:
-            raise SampleError("not_text", f"{{{name}}} is binary", name) from None
-    if not isinstance(value, str | int | float):
+def _text(fields: Mapping[str, bytes], name: str) -> str:
+    value = find_value(fields, name)
+    if isinstance(value, str | bytes):
+        return as_text(value, name)
+    if not isinstance(value, int | float):
         raise SampleError("not_text", f"{{{name}}} holds a {type(value).__name__}, not text", name)
-    return vocabulary.text(str(value))
+    return str(value)
+
+
+def find_value(fields: Mapping[str, bytes], path: str) -> Any:
+    """As `look_up`, but what is absent raises SampleError, which says why."""
+    if (value := look_up(fields, path)) is not None:
+        return value
+    for name, data in fields.items():
+        if name.lower().endswith("json") and path.lower().startswith(f"{name.lower()}."):
+            try:
+                content = read_json(data)
+            except ValueError as error:
+                raise SampleError("bad_json", f"{name} cannot be read: {error}", name) from None
+            if isinstance(content, dict) and content:
+                keys = some([key[:40] for key in content], 12)
+                detail = f"{{{path}}} is absent or null, and {name} has the keys {keys}"
+                raise SampleError("missing_field", detail, path)
+    detail = f"the layout needs {{{path}}}, but the sample has {some(_names(fields), 12)}"
+    raise SampleError("missing_field", detail, path)
 
 
 def _find_grid(fields: Mapping[str, bytes], name: str) -> str | None:
