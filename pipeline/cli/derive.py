@@ -2,45 +2,78 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pipeline.cli.options import OutputArgument, given, open_output, with_flags
+import typer
+
+import pipeline
+from pipeline.cli.options import given, with_flags
 from pipeline.cli.printing import JsonFlag
-from pipeline.cli.run import run_task
-from pipeline.job.derive import ExportOptions, PackOptions
+from pipeline.cli.run import print_outcome, showing_progress
+from pipeline.errors import UsageError
+from pipeline.job.derive import DeriveOptions, ExportOptions, PackOptions
+from pipeline.wording import counted
 
 if TYPE_CHECKING:
-    from pipeline.output.summary import Summary
+    from pipeline.derive.export.api import ExportResult
+    from pipeline.derive.pack.api import PackResult
+
+TokensArgument = Annotated[
+    str,
+    typer.Argument(metavar="TOKENS", help="The folder that `run` wrote, or its job file."),
+]
+SourceArgument = Annotated[
+    str,
+    typer.Argument(metavar="SOURCE", help="The folder that `run` or `pack` wrote, or a job file."),
+]
+MistakenOutput = Annotated[str | None, typer.Option("--output", hidden=True)]
 
 
 @with_flags(PackOptions, without=["gpus_per_worker"])
-def pack(output: OutputArgument, json: JsonFlag = False, **flags: Any) -> None:
-    """Pack an output's samples into sequences of one length, for the language model.
+def pack(
+    tokens: TokensArgument, json: JsonFlag = False, output: MistakenOutput = None, **flags: Any
+) -> None:
+    """Pack tokens into sequences of one length, for the language model.
 
     A rerun packs only the shards that are new or have changed.
     """
-    from pipeline.derive.pack.task import pack_task
-
-    make_task = partial(pack_task, open_output(output)[0], PackOptions(**given(flags)))
-    run_task("pack", "samples", make_task, json, _sequence_figures)
+    _check(PackOptions, output, flags)
+    with showing_progress("Packing", "samples") as hooks:
+        result = pipeline.pack(tokens, **given(flags), **hooks)
+    print_outcome(result.summary, json, result.as_json(), list(_pack_lines(result)))
 
 
 @with_flags(ExportOptions, without=["gpus_per_worker"])
-def export(output: OutputArgument, json: JsonFlag = False, **flags: Any) -> None:
-    """Write an output in the format of another program.
+def export(
+    source: SourceArgument, json: JsonFlag = False, output: MistakenOutput = None, **flags: Any
+) -> None:
+    """Write tokens or packed sequences in the format of another program.
 
     A rerun exports only the shards that are new or have changed.
     """
-    from pipeline.derive.export import export_task
+    _check(ExportOptions, output, flags)
+    with showing_progress("Exporting", "samples") as hooks:
+        result = pipeline.export(source, **given(flags), **hooks)
+    print_outcome(result.summary, json, result.as_json(), list(_sequence_lines(result)))
 
-    options = ExportOptions(**given(flags))
-    more = _sequence_figures if options.format == "megatron" else None
-    run_task("export", "samples", partial(export_task, open_output(output)[0], options), json, more)
+
+def _check(options: type[DeriveOptions], output: str | None, flags: dict[str, Any]) -> None:
+    """A required flag that is missing would otherwise be a TypeError."""
+    if output is not None:
+        raise UsageError("This command has no --output. Name the folder to write with --to.")
+    options(**given(flags))
 
 
-def _sequence_figures(summary: Summary) -> tuple[dict[str, Any], list[str]]:
-    sequences, padding = summary.counts["sequences"], summary.counts["padding"]
-    share = padding / (padding + summary.counts["tokens"] or 1)
-    line = f"sequences {sequences:,}, with {share:.2%} padding"
-    return {"sequences": sequences, "padding_share": share}, [line]
+def _sequence_lines(result: PackResult | ExportResult) -> Iterator[str]:
+    if result.sequences is not None:
+        yield f"sequences {result.sequences:,}, with {result.padding_share:.2%} padding"
+
+
+def _pack_lines(result: PackResult) -> Iterator[str]:
+    yield from _sequence_lines(result)
+    for choice, share in result.padding_with.items():
+        yield f"advice    With {choice}, the padding would be {share:.1%}."
+    if result.split_documents:
+        documents = counted(result.split_documents, "document")
+        yield f"split     {documents} longer than --length, over several sequences"
