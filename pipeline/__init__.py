@@ -21,9 +21,11 @@ _HOMES = {
     "PairDataset": "training.pairs",
     "ShardtokError": "errors",
     "TokenDataset": "training.tokens",
+    "export": "derive.export.api",
     "import_clip": "clip.importing.checkpoint",
     "load_clip": "clip.loading",
     "load_clip_weights": "clip.importing.checkpoint",
+    "pack": "derive.pack.api",
     "plan": "tools.plan.forecast",
     "run": "tokenize.task",
 }

@@ -13,12 +13,12 @@ from pydantic.fields import FieldInfo
 
 from pipeline.cli.usage import QUOTE_PATTERNS
 from pipeline.errors import UsageError
-from pipeline.job.file import is_job_file, read_job_file
+from pipeline.execution.location import open_output as open_output
+from pipeline.job.file import read_job_file
 from pipeline.job.options import Job
 from pipeline.job.validation import Flag, Options, flag_name
-from pipeline.output.layout import Output
 from pipeline.shards.formats import format_of
-from pipeline.storage import Storage, redact
+from pipeline.storage import redact
 
 JobFile = Annotated[
     str | None,
@@ -101,12 +101,3 @@ def job_values(job_file: str | None, flags: dict[str, Any]) -> dict[str, Any]:
             f"{redact(job_file)} is not a job file. Give inputs with --input. {QUOTE_PATTERNS}"
         )
     return {**(read_job_file(job_file) if job_file else {}), **given(flags)}
-
-
-def open_output(argument: str) -> tuple[Output, Storage]:
-    """The output, and the storage of its inputs. A job file gives the options for both."""
-    if not is_job_file(argument):
-        return Output.at(argument), Storage()
-    job = Job(**{"input": "unused", **read_job_file(argument)})
-    sides = job.storage_options
-    return Output.at(job.output, sides.get("output")), Storage(sides.get("input"))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -42,22 +42,36 @@ def run_task(
     more: Callable[[Summary], tuple[Mapping[str, Any], Sequence[str]]] | None = None,
 ) -> None:
     """Exits unless all went well. `more` gives a command's own JSON keys and lines."""
-    from pipeline.cli.summary import summary_lines
     from pipeline.execution.driver import execute
 
+    with showing_progress(label, unit) as hooks:
+        summary = execute(make_task(), **hooks)
+    values, lines = more(summary) if more else ({}, ())
+    print_outcome(summary, as_json, values, lines)
+
+
+@contextmanager
+def showing_progress(label: str, unit: str) -> Iterator[dict[str, Any]]:
+    """Gives the keywords `on_progress` and `on_wait`."""
     try:
         # Whatever a library prints must stay out of the JSON.
         with progress_bar(label) as show, redirect_stdout(sys.stderr):
             show(0, 1, "waiting for the listing of the input, and the checks of the job")
-            summary = execute(
-                make_task(),
-                on_progress=lambda progress: show(progress.share, 1, _describe(progress, unit)),
-                on_wait=lambda what: show(0, 1, f"waiting for {what}"),
-            )
+            yield {
+                "on_progress": lambda progress: show(progress.share, 1, _describe(progress, unit)),
+                "on_wait": lambda what: show(0, 1, f"waiting for {what}"),
+            }
     except Interrupted as interruption:
         advice = "Finished shards are kept. Run the same command again to resume."
         raise Interrupted(interruption.signal_number, advice) from None
-    values, lines = more(summary) if more else ({}, ())
+
+
+def print_outcome(
+    summary: Summary, as_json: bool, values: Mapping[str, Any], lines: Sequence[str]
+) -> None:
+    """Exits unless all went well."""
+    from pipeline.cli.summary import summary_lines
+
     for line in (*summary_lines(summary), *lines):
         log.info("%s", line) if as_json else say(line)
     if as_json:

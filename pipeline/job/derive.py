@@ -26,16 +26,17 @@ class PackOptions(DeriveOptions):
     length: int = option(
         ..., "Tokens in a sequence, such as 8192.", "N", recipe=True, ge=1, le=MAX_LENGTH
     )
-    text_tokenizer: Text = option(
-        ...,
-        "The language model: a folder or hub id with tokenizer.json and config.json.",
-        "MODEL",
-        recipe=True,
-    )
     layout: str = option(
         "{txt}{image}",
         "A sample's parts, in order: '{image}{txt}', or '{source}{json.instruction}{target}'.",
         "TEXT",
+        recipe=True,
+    )
+    view: str | None = option(None, "The view, if the output has several.", "VIEW", recipe=True)
+    text_tokenizer: Text = option(
+        ...,
+        "The language model: a folder or hub id with tokenizer.json and config.json.",
+        "MODEL",
         recipe=True,
     )
     chat: str | None = option(
@@ -58,7 +59,6 @@ class PackOptions(DeriveOptions):
         "TEMPLATE",
         recipe=True,
     )
-    view: str | None = option(None, "The view, if the output has several.", "VIEW", recipe=True)
 
     @field_validator("interleave")
     @classmethod

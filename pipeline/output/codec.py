@@ -225,7 +225,8 @@ class PackedSequence:
     def counts(self) -> Counter[str]:
         tokens = sum(source["length"] for source in self.sources)
         padding = len(self.input_ids) - tokens
-        return Counter(written=len(self.sources), tokens=tokens, sequences=1, padding=padding)
+        written = sum(not source.get("piece") for source in self.sources)  # a document counts once
+        return Counter(written=written, tokens=tokens, sequences=1, padding=padding)
 
 
 def count_sequence(sample: Sample, manifest: Manifest) -> Counter[str]:

@@ -76,10 +76,11 @@ def index_rows(ledger: Ledger) -> list[IndexedShard]:
 
 
 def index_files(manifest: Manifest, ledger: Ledger) -> dict[str, bytes]:
-    """By path. An export has none, as they would describe tars."""
-    if not KINDS[manifest.kind].is_tar:
-        return {}
-    rows = index_rows(ledger)
+    """By path. An export has only those that its reader needs."""
+    kind, rows = KINDS[manifest.kind], index_rows(ledger)
+    if not kind.is_tar:
+        sizes = {row.url: row.nsamples for row in rows}
+        return kind.indexes(manifest.recipe, sizes) if kind.indexes else {}
     return {
         INDEX: to_json({"__kind__": "wids-shard-index-v1", "wids_version": 1, "shardlist": rows}),
         SIZES: to_json({row.url: row.nsamples for row in rows}),

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pipeline.output import codec
+from pipeline.output.export_indexes import energon_indexes, parquet_indexes
 from pipeline.output.layout import META
 from pipeline.shards.sample import Sample
 
@@ -24,6 +25,8 @@ class Kind:
     """Matches the path of a shard's file. Its group is the shard's name without `.tar`."""
     count: Callable[[Sample, Manifest], Counter[str]] | None = None
     """For a kind that is stored as tars: checks a sample, and gives its part of the counts."""
+    indexes: Callable[[Mapping[str, Any], Mapping[str, int]], dict[str, bytes]] | None = None
+    """For an export: the files that list its shards, from the recipe and each shard's samples."""
 
     @property
     def is_tar(self) -> bool:
@@ -39,4 +42,6 @@ KINDS = {
     "packed": Kind("pack", "Packed token sequences", r"(.*)\.tar", codec.count_sequence),
     "llada-pt": Kind("export", "Image tokens for LLaDA2.0-Uni", r"(.*)/[^/]*\.pt"),
     "megatron": Kind("export", "Sequences for Megatron", r"(.*)\.(?:bin|idx)"),
+    "energon": Kind("export", "Shards for Energon", r"(.*)\.tar(?:\.idx)?", None, energon_indexes),
+    "parquet": Kind("export", "Parquet files", r"(.*)\.parquet", None, parquet_indexes),
 }

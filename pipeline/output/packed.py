@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from pipeline.errors import UsageError
+from pipeline.output.layout import Output
 from pipeline.output.manifest import Manifest
 
 TEXT_MODEL = "text"
@@ -26,3 +28,13 @@ class PackedVocabulary:
         offset, pad = manifest.recipe.get("image_token_offset"), manifest.recipe["pad_token_id"]
         known = (offset or 0) + (manifest.codebook_size or 0), pad + 1
         return cls(max(int(text.get("vocab_size", 0)), *known), offset, pad, text.get("name"))
+
+
+def codebook_size_of(manifest: Manifest, output: Output, taker: str) -> int:
+    """Refuses an output of latents, for a command or a format that holds only ids."""
+    if manifest.codebook_size is None:
+        raise UsageError(
+            f"{output} holds latents, and {taker} takes only token ids. Read latents with "
+            "TokenDataset, or export them with --format energon."
+        )
+    return manifest.codebook_size

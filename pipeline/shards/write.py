@@ -22,6 +22,11 @@ class ShardWriter:
         if error_type is None:
             self._file.write(bytes(_with_end_marker(self._size) - self._size))
 
+    @property
+    def size(self) -> int:
+        """Of what has been added, and so the offset of the next sample."""
+        return self._size
+
     def add(self, key: str, fields: Mapping[str, bytes]) -> None:
         for field, data in fields.items():
             member = tarfile.TarInfo(f"{key}.{field}")

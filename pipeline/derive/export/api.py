@@ -11,8 +11,8 @@ from pipeline.derive.export.megatron import megatron_task
 from pipeline.derive.export.parquet import parquet_task
 from pipeline.derive.result import DeriveResult, padding_share
 from pipeline.execution.driver import OnProgress, OnWait, execute
+from pipeline.execution.location import open_output
 from pipeline.job.derive import ExportFormat, ExportOptions
-from pipeline.job.file import open_output
 
 EXPORTERS = {
     "llada-pt": llada_task,

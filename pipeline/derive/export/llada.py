@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.derive.source import SourceOutput
+from pipeline.derive.export.source import open_source
 from pipeline.execution.attempt import Attempt
 from pipeline.execution.task import Task
 from pipeline.job.derive import ExportOptions
-from pipeline.output.codec import GRID, find_view, grid_names, pick_view, read_array, read_geometry
+from pipeline.output.codec import GRID, grid_names, pick_view, read_array, read_geometry
 from pipeline.output.layout import Output
+from pipeline.output.packed import codebook_size_of
 from pipeline.output.spool import Spool
 from pipeline.shards.sample import Sample
 
@@ -27,8 +28,8 @@ UNSAFE = re.compile(r'^\.|[%~/\\:*?"<>|#\[\]\x00-\x1f\x7f\ud800-\udfff]')
 
 
 def llada_task(output: Output, options: ExportOptions) -> Task:
-    source = SourceOutput.open(output, "tokens", options)
-    view = find_view(source.manifest.recipe["views"], options.view, str(output))
+    source, view = open_source(output, options, "tokens")
+    codebook_size_of(source.manifest, output, "--format llada-pt")
     return source.task("llada-pt", {"view": view}, partial(LladaExporter, view))
 
 

@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pipeline.derive.source import SourceOutput
-from pipeline.errors import UsageError
+from pipeline.derive.export.source import open_source
 from pipeline.execution.attempt import Attempt
 from pipeline.execution.task import Task
 from pipeline.job.derive import ExportOptions
 from pipeline.output.codec import PackedSequence
 from pipeline.output.layout import Output
+from pipeline.output.manifest import read_manifest
+from pipeline.output.packed import codebook_size_of
 from pipeline.output.spool import Spool
 from pipeline.shards.sample import Sample
 
@@ -24,9 +25,9 @@ ID_TYPE = np.dtype("<i4")
 
 
 def megatron_task(output: Output, options: ExportOptions) -> Task:
-    if options.view is not None:
-        raise UsageError("A packed output has one view. Pass --view to `shardtok pack`.")
-    return SourceOutput.open(output, "packed", options).task("megatron", {}, MegatronExporter)
+    codebook_size_of(read_manifest(output), output, "--format megatron")
+    source, _ = open_source(output, options, "packed")
+    return source.task("megatron", {}, MegatronExporter)
 
 
 class MegatronExporter:

@@ -11,8 +11,8 @@ from pipeline.derive.pack.padding import padding_advice
 from pipeline.derive.pack.task import pack_task
 from pipeline.derive.result import DeriveResult, padding_share
 from pipeline.execution.driver import OnProgress, OnWait, execute
+from pipeline.execution.location import open_output
 from pipeline.job.derive import PackOptions
-from pipeline.job.file import open_output
 from pipeline.output.summary import Summary
 from pipeline.wording import counted
 

@@ -6,7 +6,6 @@ each turn's text, in each image's place, and in place of a special token that a 
 
 from __future__ import annotations
 
-import os
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
@@ -164,7 +163,8 @@ class Chat:
 
     def _common_start(self, text: str, other: str) -> int:
         """Its length, short of any special token or marker that it would cut."""
-        end = len(os.path.commonprefix([text, other]))
+        differences = (n for n, (a, b) in enumerate(zip(text, other, strict=False)) if a != b)
+        end = next(differences, min(len(text), len(other)))
         cut = (each.start() for each in self._events.finditer(text) if each.end() > end)
         return min(end, next(cut, end))
 

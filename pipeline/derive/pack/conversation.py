@@ -53,7 +53,9 @@ def _records(value: Any) -> list[dict[str, Any]]:
     if isinstance(value, dict) and all(isinstance(each, list) for each in value.values()):
         # A `Sequence` of Hugging Face datasets stores a list of objects as an object of lists.
         with suppress(ValueError):
-            value = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+            value = [
+                dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)
+            ]
     if not isinstance(value, list) or not value or not all(isinstance(r, dict) for r in value):
         raise _Malformed("is no list of turns")
     return value

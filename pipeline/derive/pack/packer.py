@@ -7,7 +7,6 @@ from datetime import date
 
 from pipeline.derive.pack.chat import Chat
 from pipeline.derive.pack.document import Document
-from pipeline.derive.pack.image_template import DEFAULT
 from pipeline.derive.pack.layout import Layout, parse_layout
 from pipeline.derive.pack.padding import PaddingForecast
 from pipeline.derive.pack.sequences import LaidOutSample, group_samples, join_samples
@@ -17,7 +16,6 @@ from pipeline.errors import SampleError
 from pipeline.execution.attempt import Attempt
 from pipeline.job.derive import PackOptions
 from pipeline.output.codec import grid_names, pick_view
-from pipeline.output.kinds import sequence_counts
 from pipeline.output.runs import library_versions
 from pipeline.output.spool import Spool
 from pipeline.shards.sample import Sample
@@ -55,7 +53,7 @@ class Packer:
 
     def convert(self, samples: Iterator[Sample], attempt: Attempt, spool: Spool) -> None:
         stats, length, laid_out = attempt.stats, self._options.length, []
-        is_llada = self._tokenizer.template_name == DEFAULT
+        is_llada = self._tokenizer.family is None
         forecast = PaddingForecast(length, self._view, self._views, is_llada)
         for sample in samples:
             try:
@@ -75,7 +73,7 @@ class Packer:
             for number, group in enumerate(group_samples(laid_out, length)):
                 sequence = join_samples(group, length, pad_id, masked)
                 tar.add(f"{number:06d}", sequence.encode())
-                stats.counts.update(sequence_counts(sequence))
+                stats.counts.update(sequence.counts)
                 attempt.liveness.beat()
         stats.settings.update(self._settings)
 

@@ -47,7 +47,9 @@ class PaddingForecast:
         assert self._smaller
         geometry = read_geometry(fields, grid)
         patch = geometry["processed_size"][0] // read_array(fields, grid).shape[1]
-        width, height = self._smaller.geometry(tuple(geometry["original_size"]), patch).processed_size
+        width, height = self._smaller.geometry(
+            tuple(geometry["original_size"]), patch
+        ).processed_size
         return width * height // patch**2
 
     def counts(self, samples: Sequence[LaidOutSample]) -> Counter[str]:

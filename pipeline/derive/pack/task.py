@@ -52,7 +52,7 @@ def pack_task(output: Output, options: PackOptions) -> Task:
         **tokenizer.describe(),
         "view": view,
         "layout": None if options.has_loss_mask else options.layout,
-        "chat_template": packer.markup_digest() if template else None,
+        "chat_template": hashlib.sha256(template.encode()).hexdigest() if template else None,
         CHAT_DATE: today and today.isoformat(),
     }
     task = source.task("packed", resolved, load)

@@ -52,6 +52,8 @@ class TokenizerFiles:
     """The language model's id for each code."""
     named_tokens: Mapping[str, str]
     """Such as `eos_token`."""
+    family: str | None
+    """The image encoder's. LLaDA2.0-Uni's has no name."""
     chat_template: str | None = field(repr=False)
 
     def describe(self) -> dict[str, Any]:
@@ -63,7 +65,7 @@ class TokenizerFiles:
             "image_template": None,
             "image_marks": None,
         }
-        if self.template_name != DEFAULT:
+        if self.template_name != DEFAULT or self.family:
             pieces = self.image_template.pieces
             marks = json.dumps([getattr(piece, "name", piece) for piece in pieces]).encode()
             digest = hashlib.sha256(marks + self.code_ids.tobytes()).hexdigest()
@@ -142,6 +144,7 @@ def _parse(
         image_template=template,
         code_ids=code_ids,
         named_tokens=named,
+        family=family,
         chat_template=_chat_template(name, files, settings),
     )
 

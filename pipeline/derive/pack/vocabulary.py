@@ -40,9 +40,12 @@ class Vocabulary:
         # Only special tokens can be kept out of text, and not every file flags the marks so.
         for entry in definition.get("added_tokens", []):
             text, token = entry["content"], entry["id"]
-            if is_mark(text) or token in codes or token in by_id:
-                entry["special"] = True
-            elif text.strip() and text in chat_markup:
+            if (
+                is_mark(text)
+                or token in codes
+                or token in by_id
+                or (text.strip() and text in chat_markup)
+            ):
                 entry["special"] = True
         if "dropout" in definition["model"]:
             definition["model"]["dropout"] = None

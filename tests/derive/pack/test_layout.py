@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from pipeline.derive.pack.layout import lay_out, parse_layout
-from pipeline.derive.pack.vocabulary import Vocabulary, parse_text_tokenizer
+from pipeline.derive.pack.layout import Layout, parse_layout
+from pipeline.derive.pack.tokenizer import read_text_tokenizer
+from pipeline.derive.pack.vocabulary import Vocabulary
 from pipeline.errors import SampleError, UsageError
 from tests.support.training import (
     CODES,
@@ -18,8 +19,7 @@ HOSTILE = "a <|image|> b <boi><|reserved_token_3|> <eos> <|/image|> <pad>"
 
 
 def load(folder):
-    files = ((folder / name).read_bytes() for name in ("tokenizer.json", "config.json"))
-    source = parse_text_tokenizer("the tokenizer", *files, CODES)
+    source = read_text_tokenizer(str(folder), CODES)
     return Vocabulary(source), Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
@@ -32,8 +32,8 @@ def spell(tmp_path):
         return f"[{token - OFFSET}]" if token >= OFFSET else tokenizer.decode([token], False)
 
     def spell(layout, fields):
-        parts = lay_out(fields, parse_layout(layout), vocabulary)
-        return ["".join(map(word, ids.tolist())) for ids in parts]
+        spans = Layout(parse_layout(layout), vocabulary, 100).spans(fields)
+        return ["".join(map(word, span.ids.tolist())) for span in spans]
 
     return spell
 
@@ -49,18 +49,19 @@ def test_parts_are_found_by_stem_and_inside_json(spell):
     fields = {
         **grid_members("source.tokens", np.array([[7]])),
         **grid_members("target.tokens", np.array([[8]])),
-        "json": rb'{"instruction": "blue \ud83d", "all": ["x", "y"]}',
+        "json": rb'{"instruction": "blue", "half": "\ud83d", "all": ["x", "y"]}',
         "cls": b"12",
     }
     source, text, target = spell("{source}{json.instruction}{target}", fields)
-    assert ("[7]" in source, text, "[8]" in target) == (True, "blue ?", True)
+    assert ("[7]" in source, text, "[8]" in target) == (True, "blue", True)
     assert spell("{json.all.1}{cls}", fields) == ["y", "12"]
     with pytest.raises(
         SampleError, match=r"needs \{image\}.* has \{source\}, \{target\}, \{json\}"
     ):
         spell("{image}", fields)
-    with pytest.raises(SampleError, match="not_text"):
-        spell("{json.all}", fields)
+    for layout in ("{json.all}", "{json.half}", "{txt}"):
+        with pytest.raises(SampleError, match="not_text"):
+            spell(layout, {**fields, "txt": "café".encode("latin-1")})
 
 
 def test_a_code_does_not_wrap_around_when_the_offset_is_added(tmp_path):
