@@ -37,7 +37,7 @@ def test_datasets_and_duckdb_read_every_sequence(tmp_path, pack_samples):
         assert list(rows[name]) == [getattr(sequence, name).tolist() for sequence in sequences]
     assert list(rows["sources"]) == [[{"piece": None} | s for s in q.sources] for q in sequences]
     query = f"select count(*), sum(list_sum(loss_mask::int[])) from '{out}/**/*.parquet'"
-    assert duckdb.sql(query).fetchone() == (result.sequences, result.tokens)
+    assert duckdb.sql(query).fetchall() == [(result.sequences, result.tokens)]
     assert result.samples["written"] == 4
     assert shardtok_here("verify", out).returncode == 0
 
@@ -62,7 +62,7 @@ def test_samples_with_different_fields_share_one_schema_and_lose_nothing(tmp_pat
     assert two["other_fields"] == [{"name": "cls", "data": b"7"}]
     assert (bare["txt"], bare["other_fields"]) == (None, [{"name": "txt", "data": b"caf\xe9"}])
     query = f"select sum(len(g.tokens)) from (select unnest(grids) g from '{out}/**/*.parquet')"
-    assert duckdb.sql(query).fetchone() == (result.tokens,)
+    assert duckdb.sql(query).fetchall() == [(result.tokens,)]
 
 
 def test_row_groups_are_bounded_and_a_rerun_writes_the_same_bytes(tmp_path, monkeypatch):
