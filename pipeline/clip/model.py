@@ -123,18 +123,22 @@ def compare(
     return Classification(tuple(labels), scores, logits, images, texts)
 
 
+def finite(embeddings: np.ndarray) -> np.ndarray:
+    if not np.isfinite(embeddings).all():
+        raise UsageError(
+            "the CLIP model gave an embedding that is not finite. "
+            "Check its weights, and compute in fp32."
+        )
+    return embeddings
+
+
 def _in_batches(
     embed: Callable[[list[T]], np.ndarray], items: Iterable[T], size: int
 ) -> np.ndarray:
     remaining = iter(items)
     parts = []
     while batch := list(islice(remaining, size)):
-        parts.append(embed(batch))
-        if not np.isfinite(parts[-1]).all():
-            raise UsageError(
-                "the CLIP model gave an embedding that is not finite. "
-                "Check its weights, and compute in fp32."
-            )
+        parts.append(finite(embed(batch)))
     if not parts:
         raise UsageError("there is nothing to embed. Give at least one image or text.")
     return np.concatenate(parts)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from pipeline.clip.loading import load_source
-from pipeline.clip.model import DEFAULT_TEMPLATE, compare, embed_preprocessed, label_texts
+from pipeline.clip.model import DEFAULT_TEMPLATE, compare, finite, label_texts
 from pipeline.clip.source import ClipSource
 from pipeline.output.codec import CLIP_FIELDS
 from pipeline.shards.fields import npy_bytes
+
+OnDevice = Callable[[], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class ClipStage:
         self._labels = labels
         self._label_embeddings = self._model.embed_texts(texts) if texts else None
         self._embeddings = embeddings
+        # A Hugging Face tokenizer must not be called by two threads at once.
+        self._tokenizing = threading.Lock()
         self.preprocess = self._model.preprocess
         self.batch_size = self._model.towers.batch_size
         self.details = self._model.towers.details
@@ -53,19 +59,32 @@ class ClipStage:
         # and not fail every shard.
         self.score([np.zeros((*self.preprocess.size, 3), np.uint8)], ["a caption"])
 
-    def score(self, pixels: Sequence[np.ndarray], captions: Sequence[str | None]) -> list[Scored]:
-        """Scores preprocessed images against their captions. A blank caption is no caption."""
-        if not pixels:
-            return []
-        images = embed_preprocessed(self._model, pixels)
+    def score(
+        self,
+        pixels: Sequence[np.ndarray],
+        captions: Sequence[str | None],
+        on_device: OnDevice = nullcontext,
+    ) -> list[Scored]:
+        """Scores preprocessed images against their captions. A blank caption is no caption.
+
+        Only the towers run inside `on_device`. Their inputs are made before it.
+        """
+        model = self._model
         distinct = list(dict.fromkeys(text for text in captions if text and not text.isspace()))
-        texts: dict[str | None, np.ndarray] = {}
-        if distinct:
-            texts.update(zip(distinct, self._model.embed_texts(distinct), strict=True))
+        values = [model.preprocess.normalize(part) for part in self._batches(pixels)]
+        with self._tokenizing:
+            ids = [model.tokenizer(part) for part in self._batches(distinct)]
+        with on_device():
+            images = [row for part in values for row in finite(model.towers.embed_pixels(part))]
+            rows = [row for part in ids for row in finite(model.towers.embed_ids(part))]
+        texts: dict[str | None, np.ndarray] = dict(zip(distinct, rows, strict=True))
         return [
             self._describe(image, texts.get(caption))
             for image, caption in zip(images, captions, strict=True)
         ]
+
+    def _batches(self, items: Sequence[Any]) -> list[Sequence[Any]]:
+        return [items[at : at + self.batch_size] for at in range(0, len(items), self.batch_size)]
 
     def _describe(self, image: np.ndarray, text: np.ndarray | None) -> Scored:
         score = None if text is None else float(image @ text)

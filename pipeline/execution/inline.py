@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import socket
 import threading
 import time
@@ -9,9 +10,12 @@ from collections.abc import Generator
 
 from pipeline.errors import ShardtokError
 from pipeline.execution.plan import Plan
-from pipeline.execution.runner import SHARDS_AT_ONCE, Runner
+from pipeline.execution.probes import ProbeCheck
+from pipeline.execution.roster import PoolSize
+from pipeline.execution.runner import Runner, start_error
 from pipeline.execution.task import RunContext
-from pipeline.execution.tracker import Tracker, Update
+from pipeline.execution.tracker import SHARDS_AT_ONCE, Tracker
+from pipeline.execution.updates import Update, WorkerId
 from pipeline.resources import Resources, usable_cores
 
 POLL_SECONDS = 0.2
@@ -22,18 +26,28 @@ def run_inline(context: RunContext, plan: Plan) -> Generator[Update]:
     task, options = context.task, context.task.options
     on_cpu = not task.wants_gpu or options.gpus_per_worker == 0
     cores = max(1, int(options.cpus_per_worker or usable_cores()))
-    tracker = Tracker(plan.todo, plan.failed_before, options.retries)
+    host, probes = socket.gethostname(), ProbeCheck.for_plan(plan)
+    identity = WorkerId(name=host, node=host)
+    # The worker cannot die alone, so its silence is only that of a driver busy with the ledger.
+    tracker = Tracker(
+        plan.todo, plan.failed_before, options.retries, probes, PoolSize(), tuple, lambda: 0.0
+    )
+    tracker.starting(identity)
     with task.open_worker(Resources("cpu" if on_cpu else "auto", cores)) as worker:
-        runner = Runner(worker, context, tracker, socket.gethostname())
-        yield from _run_on_threads(runner, tracker, len(plan.todo))
+        runner = Runner(worker, context, tracker, identity)
+        try:
+            runner.start()
+        except Exception as error:
+            raise start_error(error) from None
+        yield from _run_on_threads(runner, tracker)
 
 
-def _run_on_threads(runner: Runner, tracker: Tracker, shards: int) -> Generator[Update]:
-    indexes = iter(range(shards))
+def _run_on_threads(runner: Runner, tracker: Tracker) -> Generator[Update]:
+    rows = itertools.count()
 
     def work() -> None:
-        for index in indexes:
-            runner.run(index)
+        while tracker.has_waiting_shards():
+            runner.run(next(rows))
 
     threads = [threading.Thread(target=work, daemon=True) for _ in range(SHARDS_AT_ONCE)]
     try:

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from pipeline.execution.tracker import Update
+from pipeline.execution.updates import Update
 from pipeline.output.runs import Progress, progress_count
 from pipeline.shards.naming import Shard
 

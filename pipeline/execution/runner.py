@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import secrets
 import threading
 import time
 from collections import Counter
@@ -23,7 +22,8 @@ from pipeline.errors import (
 from pipeline.execution.attempt import Attempt, run_attempt
 from pipeline.execution.stats import FATES, ShardStats
 from pipeline.execution.task import RunContext, Worker
-from pipeline.execution.tracker import Failure, Heartbeat, Tracker
+from pipeline.execution.tracker import SHARDS_AT_ONCE, Tracker
+from pipeline.execution.updates import Assignment, Failure, Heartbeat, WorkerId
 from pipeline.execution.watchdog import AbandonedError
 from pipeline.output.ledger import LedgerEntry
 from pipeline.output.runs import RUN_COUNTS
@@ -32,10 +32,22 @@ from pipeline.storage import redact
 
 log = logging.getLogger(__name__)
 
-SHARDS_AT_ONCE = 2
-"""While one is uploaded and the next is opened, the other keeps the device busy."""
+WAIT_SECONDS = 0.25
 FREE_REPLACEMENTS = 3
 """How often an input may be replaced in mid-read before that counts as a failure."""
+
+
+def await_assignment(tracker: Tracker, row: int, worker: WorkerId) -> Assignment | None:
+    while not isinstance(answer := tracker.assign(row, worker), Assignment | None):
+        time.sleep(WAIT_SECONDS)
+    return answer
+
+
+def start_error(error: Exception) -> ShardtokError:
+    """Whatever a worker raised while it started, in a form that the driver can take."""
+    if isinstance(error, ShardtokError):
+        return error
+    return ShardtokError(redact(f"{type(error).__name__}: {error}"))
 
 
 class Runner:
@@ -44,7 +56,7 @@ class Runner:
         worker: Worker,
         context: RunContext,
         tracker: Tracker,
-        node: str,
+        identity: WorkerId,
         end_process: Callable[[], None] | None = None,
         logs: list[tuple[int, str]] | None = None,
     ) -> None:
@@ -53,31 +65,32 @@ class Runner:
         The lines that are added to `logs` go to the driver.
         """
         self._worker, self._context, self._tracker = worker, context, tracker
-        self._node, self._end_process = node, end_process
-        self._id = secrets.token_hex(8)
+        self._id, self._end_process = identity, end_process
         self._slots, self._queue = threading.Semaphore(SHARDS_AT_ONCE), threading.Lock()
         self._counting, self._reporting = threading.Lock(), threading.Lock()
         self._attempts: list[Attempt] = []
         self._totals: Counter[str] = Counter()
-        self._counted_at = time.monotonic()
+        self._counted_at = time.monotonic(), time.process_time()
         self._logs = [] if logs is None else logs
 
     @property
     def attempts(self) -> list[Attempt]:
         return list(self._attempts)
 
-    def run(self, index: int) -> None:
-        """Tries a shard until it is done, or has failed for good."""
-        while assignment := self._tracker.assign(index):
-            shard, isolated = assignment
-            with self._slot(alone=isolated):
-                if not self._tracker.begin(index, self._id, self._node):
-                    return
-                outcome = self._try(index, shard, isolated)
+    def start(self) -> None:
+        """Tells the tracker that the worker is ready, with its probe if it has that method."""
+        probe = getattr(self._worker, "probe", lambda: None)()
+        self._tracker.started(self._id, probe)
+
+    def run(self, row: int) -> None:
+        """Makes attempts until one shard is done or given up, or none is left."""
+        while assignment := await_assignment(self._tracker, row, self._id):
+            with self._slot(alone=assignment.isolated):
+                if not self._tracker.begin(row, self._id):
+                    continue
+                outcome = self._try(row, assignment.shard, assignment.isolated)
             self.report()
-            if outcome is None:
-                return
-            self._tracker.finish(index, self._id, outcome)
+            self._tracker.finish(row, self._id, outcome)
 
     def report(self) -> None:
         with self._reporting:
@@ -105,19 +118,23 @@ class Runner:
             self._tracker.dying(self._id, failure)
         self._end_process()
 
-    def _try(self, index: int, shard: Shard, isolated: bool) -> LedgerEntry | Failure | None:
-        """None if the attempt does not count, because the run or the worker is ending."""
+    def _try(self, row: int, shard: Shard, isolated: bool) -> LedgerEntry | Failure | None:
+        """None if the attempt does not count, because the run is ending or the worker retired."""
         try:
             for _ in range(FREE_REPLACEMENTS):
                 with suppress(ReplacedError):
-                    return self._attempt(index, shard, isolated)
-            return self._attempt(index, shard, isolated)
+                    return self._attempt(row, shard, isolated)
+            return self._attempt(row, shard, isolated)
         except AbandonedError:
             pass
         except ShardError as error:
             return Failure(error.reason, error.detail, final=True)
-        except (LeaseError, RefusedError, UsageError) as error:
+        except LeaseError as error:
             self._tracker.stop(error)
+        except RefusedError as error:
+            return Failure("write_refused", str(error), final=True, stop=error)
+        except UsageError as error:
+            return Failure("usage_error", str(error), final=True, stop=error)
         except DeviceError as error:
             self.die(Failure("device_error", str(error)))
         except StorageError as error:
@@ -129,9 +146,9 @@ class Runner:
             return Failure("worker_error", redact(f"{type(error).__name__}: {error}"))
         return None
 
-    def _attempt(self, index: int, shard: Shard, isolated: bool) -> LedgerEntry:
+    def _attempt(self, row: int, shard: Shard, isolated: bool) -> LedgerEntry:
         def confirm() -> None:
-            if not self._tracker.may_commit(index, self._id):
+            if not self._tracker.may_commit(row, self._id):
                 raise AbandonedError
 
         attempt = Attempt(shard, isolated)
@@ -139,7 +156,7 @@ class Runner:
             self._count_active_time()
             self._attempts.append(attempt)
         try:
-            return run_attempt(attempt, self._worker, self._context, self._node, confirm)
+            return run_attempt(attempt, self._worker, self._context, self._id.node, confirm)
         finally:
             attempt.liveness.abandoned = True
             with self._counting:
@@ -148,9 +165,10 @@ class Runner:
                 self._totals.update(_amounts(attempt.stats))
 
     def _count_active_time(self) -> None:
-        before, self._counted_at = self._counted_at, time.monotonic()
+        before, self._counted_at = self._counted_at, (time.monotonic(), time.process_time())
         if self._attempts:
-            self._totals.update({"seconds:active": self._counted_at - before})
+            wall, cpu = (now - then for now, then in zip(self._counted_at, before, strict=True))
+            self._totals.update({"seconds:active": wall, "cpu_seconds": cpu})
 
     @contextmanager
     def _slot(self, alone: bool) -> Iterator[None]:

@@ -1,9 +1,8 @@
-"""Counts attempts and gathers progress. On Ray it is an actor, and outlives the workers.
+"""Hands out shards and gathers progress. On Ray it is an actor, and outlives the workers.
 
-Ray resends a dead worker's shards without limit. So a request for a shard that has an open attempt
-means that its worker has died. Either of the worker's two shards may have crashed it, so that
-attempt is not counted. The next one is isolated: it runs alone, and its crash does count, unless
-the whole node was lost.
+A row of the Ray dataset entitles a worker to one shard, and the tracker says which. Ray resends a
+dead worker's rows without limit, so a row that comes again means that its worker has died. A worker
+that may not work waits with its row, which keeps Ray from sending it more, and a new row is made.
 """
 
 from __future__ import annotations
@@ -11,71 +10,28 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from pipeline.errors import ShardtokError, UsageError
+from pipeline.execution.probes import ProbeCheck
+from pipeline.execution.roster import SILENT_SECONDS, PoolSize, Roster
+from pipeline.execution.schedule import Schedule, ShardHistory
+from pipeline.execution.speeds import Speeds
+from pipeline.execution.updates import Assignment, Failure, Heartbeat, Update, WorkerId
 from pipeline.output.ledger import LedgerEntry
+from pipeline.output.probe import Probe
 from pipeline.shards.naming import Shard
 
-FAILURES_AT_START = 8
-FAILURES_LATER = 100
-"""This many failures in a row for one reason stop the run: before any success, and after one.
-
-Storage errors always have the lower limit, since each of them took many minutes.
-"""
-FAILED_STARTS = 3
-SILENT_SECONDS = 10.0
+SHARDS_AT_ONCE = 2
+"""In a worker. While one is uploaded and the next is opened, the other keeps the device busy."""
+DEAD_SECONDS = 120.0
+"""A worker that is silent for this long loses its shards, even though its node lives."""
+REMEMBERED_LINES = 10_000
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Why an attempt failed. A `final` one is not retried."""
-
-    reason: str
-    detail: str
-    final: bool = False
-
-
-@dataclass(frozen=True)
-class Heartbeat:
-    """A worker's report of itself."""
-
-    totals: Mapping[str, float]
-    """Since it started: counts, and seconds by stage under `seconds:STAGE`."""
-    bytes_done: int
-    """Of the shards that it has in flight."""
-    logs: Sequence[tuple[int, str]] = ()
-
-
-@dataclass(frozen=True)
-class Update:
-    """For the driver. `outcomes` and `logs` are those since it last asked."""
-
-    outcomes: Sequence[tuple[str, LedgerEntry | Failure]] = ()
-    logs: Sequence[tuple[int, str]] = ()
-    totals: Mapping[str, float] = field(default_factory=dict)
-    bytes_done: int = 0
-    workers: int = 0
-    loading: int = 0
-    stop: ShardtokError | None = None
-    waiting_for: str = ""
-    """Added by the executor while no worker runs."""
-
-
-@dataclass
-class _History:
-    open: tuple[str, str] | None = None
-    """The worker and the node of the attempt in flight."""
-    isolated: bool = False
-    errors: int = 0
-    deaths: list[str] = field(default_factory=list)
-    """The nodes on which an isolated attempt died."""
 
 
 def _locked(method: F) -> F:
@@ -93,169 +49,208 @@ class Tracker:
         shards: Sequence[Shard],
         failed_before: Collection[str],
         retries: int,
-        live_nodes: Callable[[], Collection[str]] = tuple,
+        probes: ProbeCheck,
+        size: PoolSize,
+        live_nodes: Callable[[], Collection[str]],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.lock = threading.Lock()
-        self._shards, self._failed_before = shards, failed_before
-        self._retries, self._live_nodes = retries, live_nodes
-        self._histories: defaultdict[int, _History] = defaultdict(_History)
-        self._settled: set[int] = set()
-        self._outcomes: list[tuple[str, LedgerEntry | Failure]] = []
         self._logs: list[tuple[int, str]] = []
+        self._roster = Roster(size, lambda *line: self._logs.append(line), clock)
+        self._schedule = Schedule(shards, failed_before, retries, self._roster, live_nodes)
+        self._probes, self._speeds, self._live_nodes = probes, Speeds(), live_nodes
+        self._rows: dict[int, int | None] = {}
+        """Each row that a worker has shown, and the shard that it got last."""
         self._totals: dict[str, float] = defaultdict(float)
-        self._heartbeats: dict[str, tuple[float, Heartbeat]] = {}
-        self._causes_of_death: dict[str, Failure] = {}
-        self._starting: dict[str, str] = {}
-        self._failed_starts = self._reached = 0
-        self._failures_in_a_row: Counter[str] = Counter()
-        self._any_done = False
-        self._stop: ShardtokError | None = None
+        self._heartbeats: dict[WorkerId, Heartbeat] = {}
+        self._workers_lines: set[str] = set()
+        self._causes_of_death: dict[WorkerId, Failure] = {}
 
     @_locked
-    def starting(self, actor: str, node: str) -> None:
-        if self._starting.get(actor) == node:
-            self._start_failed("its process ended while it loaded, perhaps for lack of memory")
-        self._starting[actor] = node
+    def starting(self, worker: WorkerId) -> bool:
+        """Whether it is to load. If not, it is retired."""
+        return self._roster.starting(worker)
 
     @_locked
-    def started(self, actor: str, failure: ShardtokError | None) -> None:
-        self._starting.pop(actor, None)
-        # Once a worker has run, the job is valid, so the failure is this node's.
-        if isinstance(failure, UsageError) and not self._heartbeats:
-            self._stop = self._stop or failure
-        elif failure:
-            self._start_failed(str(failure).rstrip("."))
-        else:
-            self._failed_starts = 0
+    def start_failed(self, worker: WorkerId, error: ShardtokError) -> None:
+        self._roster.start_failed(worker, error)
 
     @_locked
-    def assign(self, index: int) -> tuple[Shard, bool] | None:
-        """The shard and whether to isolate it, or None if nothing is left to do."""
-        self._reached = max(self._reached, index + 1)
-        if self._stop or index in self._settled:
+    def started(self, worker: WorkerId, probe: Probe | None) -> None:
+        self._roster.started(worker)
+        if probe:
+            self._probes.offer(worker.name, probe)
+        self._check_probes()
+
+    @_locked
+    def idle(self, worker: WorkerId) -> bool:
+        """The heartbeat of a worker that has not loaded. Returns whether it is retired."""
+        self._roster.heard(worker)
+        return self._roster.is_retired(worker.name)
+
+    @_locked
+    def has_waiting_shards(self) -> bool:
+        return bool(self._schedule.waiting) and not self._schedule.stop
+
+    @_locked
+    def rows_wanted(self, ahead: int) -> int | None:
+        """How many rows should have been made by now, or None when no more will be needed."""
+        if self._schedule.stop or self._schedule.finished:
             return None
-        history = self._histories[index]
-        if history.open:
-            self._record_death(index, history, *history.open)
-        return None if index in self._settled else (self._shards[index], history.isolated)
+        waiting = self._schedule.waiting
+        # Rows that were on their way to a worker that is gone may never arrive.
+        spare = SHARDS_AT_ONCE * self._roster.silent()
+        return len(self._rows) + (min(ahead, waiting) + spare if waiting else 0)
 
     @_locked
-    def reached(self) -> int:
-        """How far down the list of shards the workers have come."""
-        return self._reached
+    def assign(self, row: int, worker: WorkerId) -> Assignment | Literal["wait"] | None:
+        """None when the row has had its shard, or no shard is left for it."""
+        schedule, index = self._schedule, self._rows.setdefault(row, None)
+        if (history := self._shard_of(row)) and history.running and history.holder != worker:
+            self._record_death(history)
+        if schedule.stop or (index is not None and index not in schedule.open):
+            return None
+        may_work = self._roster.may_work(worker) and not self._probes.is_undecided(worker.name)
+        if (history := self._shard_of(row)) and not may_work:
+            schedule.put_back(history)
+        history = (history or schedule.take(worker)) if may_work else None
+        self._rows[row] = history.index if history else None
+        if history is None:
+            return "wait" if schedule.waiting else None
+        history.holder, history.row = worker, row
+        return Assignment(schedule.shards[history.index], history.isolated)
 
     @_locked
-    def begin(self, index: int, worker: str, node: str) -> bool:
-        if self._stop or index in self._settled:
+    def begin(self, row: int, worker: WorkerId) -> bool:
+        if history := self._held(row, worker):
+            history.attempts += not history.running
+            history.running = True
+        return history is not None and not self._schedule.stop
+
+    @_locked
+    def may_commit(self, row: int, worker: WorkerId) -> bool:
+        if self._schedule.stop or self._roster.is_retired(worker.name):
             return False
-        self._histories[index].open = worker, node
-        return True
+        return self._held(row, worker) is not None
 
     @_locked
-    def may_commit(self, index: int, worker: str) -> bool:
-        return not self._stop and self._holds(index, worker)
-
-    @_locked
-    def finish(self, index: int, worker: str, outcome: LedgerEntry | Failure) -> None:
-        if not self._holds(index, worker):
+    def finish(self, row: int, worker: WorkerId, outcome: LedgerEntry | Failure | None) -> None:
+        """Without an outcome the attempt was abandoned, which counts against nobody."""
+        if not (history := self._held(row, worker)):
             return
-        history = self._histories[index]
-        history.open = None
-        if isinstance(outcome, LedgerEntry) or outcome.final:
-            self._settle(index, outcome)
+        if isinstance(outcome, LedgerEntry):
+            self._schedule.succeed(history, worker, outcome)
+        elif outcome:
+            self._fail(history, worker, outcome, died=False)
         else:
-            history.errors += 1
-            history.isolated |= outcome.reason == "out_of_memory"
-            self._retry_or_fail(index, history, outcome)
+            self._schedule.put_back(history)
 
     @_locked
-    def dying(self, worker: str, failure: Failure) -> None:
+    def dying(self, worker: WorkerId, failure: Failure) -> None:
         self._causes_of_death[worker] = failure
 
     @_locked
-    def report(self, worker: str, heartbeat: Heartbeat) -> bool:
-        """Whether the worker is to go on."""
-        before = self._heartbeats[worker][1].totals if worker in self._heartbeats else {}
+    def report(self, worker: WorkerId, heartbeat: Heartbeat) -> bool:
+        """Whether the worker is to go on with the shards that it has."""
+        before = self._heartbeats.get(worker, Heartbeat()).totals
         for name, amount in heartbeat.totals.items():
             self._totals[name] += amount - before.get(name, 0)
-        self._heartbeats[worker] = time.monotonic(), heartbeat
-        self._logs += heartbeat.logs
-        return not self._stop
+        self._heartbeats[worker] = heartbeat
+        self._roster.heard(worker)
+        self._speeds.add(worker.name, before, heartbeat.totals)
+        for level, line in heartbeat.logs:
+            self._log_once(level, line)
+        return not self._schedule.stop and not self._roster.is_retired(worker.name)
 
     @_locked
     def stop(self, error: ShardtokError) -> None:
-        self._stop = self._stop or error
+        self._stop(error)
 
     @_locked
     def poll(self) -> Update:
-        outcomes, logs, self._outcomes, self._logs = self._outcomes, self._logs, [], []
-        live = self._live_heartbeats()
-        read = sum(heartbeat.bytes_done for heartbeat in live)
-        loading = len(self._starting)
-        return Update(outcomes, logs, dict(self._totals), read, len(live), loading, self._stop)
-
-    def _holds(self, index: int, worker: str) -> bool:
-        history = self._histories.get(index)
-        return bool(history and history.open and history.open[0] == worker)
-
-    def _live_heartbeats(self) -> list[Heartbeat]:
-        now = time.monotonic()
-        return [
-            heartbeat for at, heartbeat in self._heartbeats.values() if now - at < SILENT_SECONDS
-        ]
-
-    def _start_failed(self, cause: str) -> None:
-        self._failed_starts += 1
-        self._logs.append((logging.WARNING, f"A worker could not start: {cause}."))
-        if self._failed_starts >= FAILED_STARTS and not self._live_heartbeats():
-            self._stop = self._stop or ShardtokError(f"no worker can start: {cause}.")
-
-    def _record_death(self, index: int, history: _History, worker: str, node: str) -> None:
-        history.open = None
-        if worker in self._heartbeats:
-            self._heartbeats[worker] = -SILENT_SECONDS, self._heartbeats[worker][1]
-        live = self._live_nodes()
-        if node not in live:
-            self._note_retry(index, "its node was lost")
-            return
-        died = Failure("crashed_worker", "the worker's process ended, by a crash or a kill")
-        if history.isolated:
-            history.deaths.append(node)
-        history.isolated = True
-        # A spot node's processes may end before the node is known to be gone.
-        history.deaths = [each for each in history.deaths if each in live]
-        self._retry_or_fail(index, history, self._causes_of_death.get(worker, died))
-
-    def _retry_or_fail(self, index: int, history: _History, failure: Failure) -> None:
-        if history.errors + len(history.deaths) > self._retries:
-            self._settle(index, failure)
-        else:
-            self._note_retry(index, failure.detail)
-
-    def _note_retry(self, index: int, cause: str) -> None:
-        self._totals["retries"] += 1
-        self._logs.append(
-            (logging.WARNING, f"Trying {self._shards[index].name} again: {cause.rstrip('.')}.")
+        schedule, at_work = self._schedule, self._roster.at_work()
+        self._take_back_from_the_dead()
+        self._check_probes()
+        if not schedule.finished and (error := self._roster.hopeless()):
+            self._stop(error)
+        for name, how in self._speeds.newly_slow({worker.name for worker in at_work}):
+            self._logs.append((logging.WARNING, f"The worker {name} is slow: {how}"))
+        outcomes, logs, schedule.outcomes, self._logs = schedule.outcomes, self._logs, [], []
+        return Update(
+            outcomes,
+            logs,
+            dict(self._totals),
+            bytes_done=sum(self._heartbeats.get(each, Heartbeat()).bytes_done for each in at_work),
+            workers=sum(not self._probes.is_undecided(each.name) for each in at_work),
+            loading=self._roster.loading(),
+            stop=schedule.stop,
+            finished=schedule.finished,
+            probe=self._probes.take_unsaved(),
+            retired=self._roster.retired,
+            slow=dict(self._speeds.slow),
         )
 
-    def _settle(self, index: int, outcome: LedgerEntry | Failure) -> None:
-        name = self._shards[index].name
-        self._settled.add(index)
-        del self._histories[index]
-        self._outcomes.append((name, outcome))
-        if isinstance(outcome, LedgerEntry):
-            self._any_done = True
-            self._failures_in_a_row.clear()
-        elif name not in self._failed_before:
-            self._failures_in_a_row[outcome.reason] += 1
-            self._stop_if_all_fail(outcome, self._failures_in_a_row[outcome.reason])
+    def _stop(self, error: ShardtokError) -> None:
+        self._schedule.stop = self._schedule.stop or error
 
-    def _stop_if_all_fail(self, failure: Failure, count: int) -> None:
-        # Bad shards fail sooner than good ones finish, so a large pool needs more evidence.
-        patient = self._any_done and failure.reason != "storage_error"
-        enough = max(FAILURES_LATER if patient else FAILURES_AT_START, 2 * len(self._histories))
-        if count >= enough and len(self._settled) < len(self._shards):
-            self._stop = self._stop or ShardtokError(
-                f"{count} shards in a row failed with {failure.reason}: "
-                f"{failure.detail.rstrip('.')}. A rerun tries the others first."
-            )
+    def _shard_of(self, row: int) -> ShardHistory | None:
+        index = self._rows.get(row)
+        history = None if index is None else self._schedule.open.get(index)
+        return history if history and history.row == row else None
+
+    def _held(self, row: int, worker: WorkerId) -> ShardHistory | None:
+        history = self._shard_of(row)
+        return history if history and history.holder == worker else None
+
+    def _check_probes(self) -> None:
+        try:
+            for name, error in self._probes.decide(self._roster.to_come()):
+                self._roster.retire(name, error)
+        except UsageError as error:
+            self._stop(error)
+
+    def _take_back_from_the_dead(self) -> None:
+        """Ray resends a row only once it has a place for the actor, which may be never."""
+        live = None
+        for history in list(self._schedule.open.values()):
+            if (
+                history.holder
+                and (silence := self._roster.silence(history.holder)) > SILENT_SECONDS
+            ):
+                live = self._live_nodes() if live is None else live
+                if history.holder.node in live and silence < DEAD_SECONDS:
+                    continue
+                if history.running:
+                    self._record_death(history)
+                if history.holder and history.index in self._schedule.open:
+                    self._schedule.put_back(history)
+
+    def _record_death(self, history: ShardHistory) -> None:
+        worker = cast(WorkerId, history.holder)
+        if worker.node in self._live_nodes():
+            died = Failure("crashed_worker", "the worker's process ended, by a crash or a kill")
+            self._fail(history, worker, self._causes_of_death.get(worker, died), died=True)
+        else:
+            history.running = False
+            self._note_retry(history, worker, "its node was lost")
+
+    def _fail(self, history: ShardHistory, worker: WorkerId, failure: Failure, died: bool) -> None:
+        self._schedule.fail(history, worker, failure, died)
+        if history.index in self._schedule.open and not self._schedule.stop:
+            self._note_retry(history, worker, failure.detail)
+
+    def _note_retry(self, history: ShardHistory, worker: WorkerId, cause: str) -> None:
+        self._totals["retries"] += 1
+        line = (
+            f"Trying {self._schedule.shards[history.index].name} again, after attempt "
+            f"{history.attempts} on {worker.name}: {cause.rstrip('.')}."
+        )
+        self._logs.append((logging.WARNING, line))
+
+    def _log_once(self, level: int, line: str) -> None:
+        """Every worker logs the same lines when it starts."""
+        if len(self._workers_lines) >= REMEMBERED_LINES:
+            self._workers_lines.clear()
+        if line not in self._workers_lines:
+            self._workers_lines.add(line)
+            self._logs.append((level, line))

@@ -9,7 +9,7 @@ import time
 from typing import TYPE_CHECKING
 
 from pipeline.errors import ShardtokError
-from pipeline.execution.tracker import Failure
+from pipeline.execution.updates import Failure
 
 if TYPE_CHECKING:
     from pipeline.execution.runner import Runner

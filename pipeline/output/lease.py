@@ -29,8 +29,12 @@ from pipeline.output.records import from_mapping, to_json
 log = logging.getLogger(__name__)
 
 LEASES = META + "leases"
-BEAT_SECONDS = 3.0
+QUICK_BEAT_SECONDS = 3.0
+QUICK_BEATS = 100
+BEAT_SECONDS = 10.0
+"""After the first beats, since a versioned bucket keeps each. A failed beat is repeated quickly."""
 WATCH_SECONDS = 30
+"""Earlier releases watch for this long too, which bounds BEAT_SECONDS."""
 RELEASE_SECONDS = 4.0
 CHECK_HOLDS_SECONDS = 0.2
 """A burst of writes shares one check. A pause that could lose the lease is far longer."""
@@ -104,8 +108,9 @@ class Lease:
     def _beat(self) -> None:
         # A request is not repeated here: the next beat is the retry, and it must be on time.
         output = self._output.with_patience(0)
+        pause = QUICK_BEAT_SECONDS
         while not self.lost:
-            ended = self._ended.wait(BEAT_SECONDS)
+            ended, pause = self._ended.wait(pause), QUICK_BEAT_SECONDS
             self._holder = replace(
                 self._holder,
                 beat=self._holder.beat + 1,
@@ -119,6 +124,8 @@ class Lease:
                 check = Claim(output, self.number).check
                 check()
                 output.storage.put(_url(output, self.number), to_json(self._holder), check)
+                if self._holder.beat >= QUICK_BEATS:
+                    pause = BEAT_SECONDS
             except LeaseError as error:
                 self.lost = error
             except StorageError as error:
@@ -151,10 +158,17 @@ def _take(output: Output) -> Lease:
         _wait_until_free(output, last)
     run = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()) + "-" + secrets.token_hex(4)
     holder = Holder(run, socket.gethostname(), os.getpid(), _pid_space(), time=time.time())
-    won = output.storage.create(_url(output, last + 1), to_json(holder))
+    url, data = _url(output, last + 1), to_json(holder)
+    won = output.storage.create(url, data)
     # Old numbers are removed, so a slow run could create one again that is long outdated.
     if not won or max(numbers := _numbers(output), default=0) != last + 1:
         raise _busy(output, current_holder(output) or Holder())
+    if not output.storage.honours_exclusive_create(url, data):
+        output.storage.remove(url)
+        raise UsageError(
+            f"the store of {output} lets a file be created twice (it ignores If-None-Match), so "
+            "two runs could write the output at once. Upgrade it, or write to another store."
+        )
     for number in numbers:
         if number <= last:
             with contextlib.suppress(StorageError):

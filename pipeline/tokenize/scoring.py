@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from pipeline.clip.source import ClipSource
@@ -61,9 +61,16 @@ class Scorer:
     def _score(self, batch: Sequence[Prepared]) -> tuple[list[Scored], float]:
         pixels = [each for sample in batch for each in sample.clip_pixels.values()]
         captions = [sample.caption for sample in batch for _ in sample.clip_pixels]
-        with self._encoder.running(), nullcontext() if self._beside_gpu else self._encoder.lock:
-            start = time.perf_counter()
-            return self._stage.score(pixels, captions), time.perf_counter() - start
+        seconds = []
+
+        @contextmanager
+        def on_device() -> Iterator[None]:
+            with self._encoder.running(), nullcontext() if self._beside_gpu else self._encoder.lock:
+                start = time.perf_counter()
+                yield
+                seconds.append(time.perf_counter() - start)
+
+        return self._stage.score(pixels, captions, on_device), sum(seconds)
 
     def _passes(self, key: str, scored: Iterable[Scored], stats: ShardStats) -> bool:
         score = max((each.score for each in scored if each.score is not None), default=None)

@@ -51,8 +51,9 @@ def test_the_lifecycle_rules_expire_old_versions_and_no_current_file(aws, root, 
         )
 
     job()
-    patterns = "_meta/leases/*", "_meta/ledger*", "_meta/dataset.json", "*.tar"
-    assert [days_kept(pattern) for pattern in patterns] == [1, 1, 30, 30]
+    patterns = "_meta/leases/*", "_meta/ledger*", "index.json", "sizes.json"
+    assert [days_kept(pattern) for pattern in patterns] == [1, 1, 1, 1]
+    assert [days_kept(pattern) for pattern in ("_meta/dataset.json", "*.tar")] == [30, 30]
 
 
 def test_the_launcher_gives_each_node_its_role_and_opens_only_ssh(aws, root, load):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import pickle
+import secrets
 import socket
 import threading
 import time
@@ -16,13 +17,14 @@ from typing import Any, cast
 import ray
 
 from pipeline import __version__
-from pipeline.errors import ShardtokError, UsageError
+from pipeline.errors import UsageError
 from pipeline.execution.cluster.endpoint import Endpoint
 from pipeline.execution.cluster.nodes import Paths, check_paths, live_nodes
 from pipeline.execution.cluster.placement import Placement
-from pipeline.execution.runner import Runner
+from pipeline.execution.runner import Runner, await_assignment, start_error
 from pipeline.execution.task import RunContext
 from pipeline.execution.tracker import Tracker
+from pipeline.execution.updates import WorkerId
 from pipeline.execution.watchdog import AbandonedError, watch
 from pipeline.resources import Resources
 from pipeline.storage import redact
@@ -73,35 +75,65 @@ class _Remote:
 
 
 class WorkerActor:
+    """It never raises while it starts. Ray would not start it again, and its rows would fail.
+
+    A retired actor stays alive, so that no other worker is placed on its GPU.
+    """
+
     def __init__(self, tracker_actor: Any) -> None:
-        runtime, tracker = ray.get_runtime_context(), cast(TrackerActor, _Remote(tracker_actor))
-        actor, node = runtime.get_actor_id(), runtime.get_node_id()
-        tracker.starting(actor, node)
+        self._tracker = cast(TrackerActor, _Remote(tracker_actor))
+        self._id, self._loading = _identify(), True
+        self._runner: Runner | None = None
         # Never closed: the worker lasts as long as the actor's process.
         self._held = ExitStack()
-        try:
-            self._runner = _start(tracker, node, self._held)
-        except Exception as error:
-            other = ShardtokError(redact(f"{type(error).__name__}: {error}"))
-            tracker.started(actor, error if isinstance(error, ShardtokError) else other)
-            raise
-        self._runner.report()
-        tracker.started(actor, None)
+        may_load = self._tracker.starting(self._id)
         threading.Thread(target=self._keep_reporting, daemon=True).start()
+        try:
+            if may_load:
+                self._runner = _start(self._tracker, self._id, self._held)
+        except Exception as error:
+            self._tracker.start_failed(self._id, start_error(error))
+        self._loading = False
+        if not self._runner:
+            self._restart_unless_retired()
 
     def __call__(self, row: dict[str, int]) -> dict[str, int]:
-        self._runner.run(int(row["shard"]))
+        if self._runner:
+            self._runner.run(int(row["number"]))
+        else:
+            await_assignment(self._tracker, int(row["number"]), self._id)
         return row
+
+    def _restart_unless_retired(self) -> None:
+        """A new process, since a failed start may have left CUDA unusable in this one."""
+        if not self._tracker.idle(self._id):
+            os._exit(1)
 
     def _keep_reporting(self) -> None:
         with suppress(AbandonedError):
             while True:
                 time.sleep(REPORT_SECONDS)
-                self._runner.report()
-        self._runner.abandon()
+                if self._loading:
+                    self._tracker.idle(self._id)
+                elif self._runner:
+                    self._runner.report()
+                else:
+                    self._restart_unless_retired()
+        if self._runner:
+            self._runner.abandon()
 
 
-def _start(tracker: TrackerActor, node_id: str, held: ExitStack) -> Runner:
+def _identify() -> WorkerId:
+    runtime = ray.get_runtime_context()
+    actor, node = runtime.get_actor_id(), runtime.get_node_id()
+    gpus = ",".join(map(str, ray.get_gpu_ids()))
+    # Several nodes may have one host name. The end of an actor's id is the job's.
+    part = f"GPU {gpus}" if gpus else f"actor {actor[:8]}"
+    name = f"{socket.gethostname()} (node {node[:8]}, {part})"
+    return WorkerId(name, node, actor, secrets.token_hex(8))
+
+
+def _start(tracker: TrackerActor, identity: WorkerId, held: ExitStack) -> Runner:
     config = tracker.config()
     if config.version != __version__:
         raise UsageError(
@@ -114,12 +146,13 @@ def _start(tracker: TrackerActor, node_id: str, held: ExitStack) -> Runner:
     check_paths(config.paths)
     context: RunContext = pickle.loads(config.context)
     logs = _collect_logs(context.task.options.verbose)
-    node = next(node for node in live_nodes() if node.id == node_id)
+    node = next(node for node in live_nodes() if node.id == identity.node)
     resources = Resources(
         "cuda" if config.placement.gpus else "cpu", config.placement.cores_on(node)
     )
     worker = held.enter_context(context.task.open_worker(resources))
-    runner = Runner(worker, context, tracker, node_id, lambda: os._exit(1), logs)
+    runner = Runner(worker, context, tracker, identity, lambda: os._exit(1), logs)
+    runner.start()
     watch(runner, context.task.options.stall_timeout)
     return runner
 

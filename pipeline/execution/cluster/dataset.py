@@ -15,8 +15,8 @@ from ray.data.block import BlockMetadata
 from pipeline.execution.cluster.actors import WorkerActor
 from pipeline.execution.cluster.internals import ExecutorHandle, let_tasks_run_ahead
 from pipeline.execution.cluster.placement import Placement
-from pipeline.execution.runner import SHARDS_AT_ONCE
 from pipeline.execution.signals import process_is_ending
+from pipeline.execution.tracker import SHARDS_AT_ONCE
 from pipeline.storage import redact
 
 MOST_INIT_DEATHS = 20
@@ -27,31 +27,32 @@ POLL_SECONDS = 0.1
 _ROW_BYTES = 8
 
 
-class ShardNumbers(ray.data.Datasource):
-    """The numbers from 0, in order, made shortly before workers ask the tracker for them.
+class RowNumbers(ray.data.Datasource):
+    """The numbers from 0, in order, made shortly before workers show them to the tracker.
 
-    `from_items` would make every row before the first shard starts, at over 1 ms each.
+    `from_items` would make every row before the first shard starts, at over 1 ms each. It also
+    could not add one for a shard that another worker must take over.
     """
 
-    def __init__(self, count: int, tracker: Any, ahead: int) -> None:
+    def __init__(self, tracker: Any, ahead: int) -> None:
         super().__init__()
-        self._count, self._tracker, self._ahead = count, tracker, ahead
+        self._tracker, self._ahead = tracker, ahead
 
     def estimate_inmemory_data_size(self) -> None:
         return None
 
     def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
-        about = BlockMetadata(self._count, size_bytes=None, input_files=None, exec_stats=None)
-        return [ray.data.ReadTask(partial(_rows, self._count, self._tracker, self._ahead), about)]
+        about = BlockMetadata(None, size_bytes=None, input_files=None, exec_stats=None)
+        return [ray.data.ReadTask(partial(_rows, self._tracker, self._ahead), about)]
 
 
-def _rows(count: int, tracker: Any, ahead: int) -> Iterator[pyarrow.Table]:
-    reached = 0
-    for index in range(count):
-        while index >= reached + ahead:
-            time.sleep(POLL_SECONDS)
-            reached = ray.get(tracker.reached.remote())
-        yield pyarrow.table({"shard": [index]})
+def _rows(tracker: Any, ahead: int) -> Iterator[pyarrow.Table]:
+    made = 0
+    while (wanted := ray.get(tracker.rows_wanted.remote(ahead))) is not None:
+        for number in range(made, wanted):
+            yield pyarrow.table({"number": [number]})
+        made = max(made, wanted)
+        time.sleep(POLL_SECONDS)
 
 
 class DatasetThread(threading.Thread):
@@ -90,7 +91,7 @@ def build_dataset(
     # One task makes the rows, so they keep their order. It runs on the driver's node, so no lost
     # node holds any, and it asks for no core, since the workers may have them all.
     dataset = ray.data.read_datasource(
-        ShardNumbers(shards, tracker, ahead),
+        RowNumbers(tracker, ahead),
         override_num_blocks=1,
         num_cpus=0,
         label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from ray.util.metrics import Counter, Gauge
 
 from pipeline.execution.cluster import internals
-from pipeline.execution.tracker import Update
+from pipeline.execution.updates import Update
 from pipeline.output.runs import RUN_COUNTS
 from pipeline.output.summary import device_busy
 

@@ -24,13 +24,16 @@ from pipeline.execution.cluster.endpoint import Endpoint
 from pipeline.execution.cluster.metrics import Metrics
 from pipeline.execution.cluster.placement import Cluster, Placement, place
 from pipeline.execution.plan import Plan
+from pipeline.execution.probes import ProbeCheck
+from pipeline.execution.roster import PoolSize
 from pipeline.execution.task import RunContext
-from pipeline.execution.tracker import Update
+from pipeline.execution.updates import Update
 from pipeline.wording import counted
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.25
+END_SECONDS = 3.0
 FIRST_WARNING_SECONDS = 15.0
 NEXT_WARNING_SECONDS = 300.0
 
@@ -43,15 +46,17 @@ def run_pool(context: RunContext, plan: Plan, is_own: bool) -> Generator[Update]
     home = os.fspath(Path.home()) if is_own else None
     endpoint = Endpoint.of_driver(task.options.storage_options)
     config = ActorConfig(cloudpickle.dumps(context), placement, paths, home, endpoint)
+    first, room = placement.first_size(cluster), placement.room_in(cluster)
+    size = PoolSize(min(first, room), placement.most, cluster.can_add_gpus or not room)
+    probes = ProbeCheck.for_plan(plan)
     tracker = ray.remote(num_cpus=0, scheduling_strategy=nodes.on_this_node())(TrackerActor).remote(
-        config, shards, plan.failed_before, task.options.retries, nodes.live_node_ids
+        config, shards, plan.failed_before, task.options.retries, probes, size, nodes.live_node_ids
     )
     thread = None
     try:
         if paths and (hosts := [node for node in cluster.nodes if placement.room_on(node)]):
             nodes.check_paths_on(hosts, paths)
-        size = placement.first_size(cluster)
-        dataset = build_dataset(len(shards), placement, size, tracker, task.options.verbose)
+        dataset = build_dataset(len(shards), placement, first, tracker, task.options.verbose)
         thread = DatasetThread(dataset)
         thread.start()
         yield from _listen(tracker, thread, placement, Metrics(str(task.output)), is_own)
@@ -87,6 +92,10 @@ def _listen(
             # A pool of a fixed size starts no other actor, so one broken node would end the run.
             thread.executor.tolerate_failed_starts()
         yield replace(update, waiting_for=_waiting_for(update, placement))
+        if update.finished:
+            # The dataset does not end by itself while it waits to restart an actor on a lost node.
+            thread.ended.wait(END_SECONDS)
+            return
         if had_ended:
             if thread.error:
                 raise ShardtokError(f"Ray Data failed: {thread.error}")
@@ -104,6 +113,8 @@ def _waiting_for(update: Update, placement: Placement) -> str:
         return ""
     if update.loading:
         return f"{counted(update.loading, 'worker')} to load"
+    if update.retired:
+        return "another worker, as those that it has are retired"
     if any(map(placement.room_on, nodes.live_nodes())):
         return "a worker's process to start"
     return f"a node with {placement.needs()}"

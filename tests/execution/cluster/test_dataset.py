@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import ray
 
 from pipeline.execution.cluster import dataset
-from pipeline.execution.runner import SHARDS_AT_ONCE
+from pipeline.execution.tracker import SHARDS_AT_ONCE
 from tests.support.corpus import image_bytes, write_tar
+from tests.support.pool import Pool
 
 
 def test_shards_start_largest_first_on_a_cluster_with_no_core_to_spare(
@@ -36,17 +37,19 @@ def test_shards_start_largest_first_on_a_cluster_with_no_core_to_spare(
 
 
 def test_rows_are_made_no_further_ahead_than_asked(monkeypatch):
-    made, polls = [], []
+    pool, made, polls = Pool(shards=12).start("a"), [], []
 
-    def reached():
+    def rows_wanted(ahead):
         polls.append(len(made))
-        return 3 * len(polls)
+        for _ in range(3 if made else 0):
+            pool.attempt("a")
+        return pool.tracker.rows_wanted(ahead)
 
     monkeypatch.setattr(ray, "get", lambda value: value)
     monkeypatch.setattr(dataset, "POLL_SECONDS", 0)
-    tracker = SimpleNamespace(reached=SimpleNamespace(remote=reached))
-    (task,) = dataset.ShardNumbers(12, tracker, ahead=4).get_read_tasks(1)
+    tracker = SimpleNamespace(rows_wanted=SimpleNamespace(remote=rows_wanted))
+    (task,) = dataset.RowNumbers(tracker, ahead=4).get_read_tasks(1)
     for block in task():
-        made.append(block["shard"].to_pylist())
+        made.append(block["number"].to_pylist())
     assert made == [[number] for number in range(12)]
-    assert polls == [4, 7, 10]
+    assert polls == [0, 4, 7, 10, 12]
