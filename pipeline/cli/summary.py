@@ -9,9 +9,6 @@ from pipeline.cli.printing import say
 from pipeline.output.summary import Summary
 from pipeline.wording import counted, duration
 
-BUSY_ENOUGH = 0.9
-TELLING_SECONDS = 10.0
-"""In a shorter run, the first and the last batch weigh too much for any advice."""
 FREQUENT_OVERFLOW = 0.01
 
 _NOTES = {
@@ -89,25 +86,7 @@ def _time(summary: Summary) -> Iterator[str]:
             line += f", with the device {busy:.0%} busy"
         yield line
     yield f"summed over threads and workers: {', '.join(stages)}"
-    busy = summary.device_busy
-    if busy and busy < BUSY_ENOUGH and seconds["active"] >= TELLING_SECONDS:
-        yield _advice(summary)
-
-
-def _advice(summary: Summary) -> str:
-    seconds = defaultdict(float, summary.run_seconds)
-    choices = summary.settings.get("decode_threads", {"1": 1})
-    threads = int(max(choices, key=choices.__getitem__))
-    # A worker has two shards in flight, so each of their stages has two threads.
-    loads = {
-        "decoding: give each worker more cores (--cpus-per-worker, --decode-threads), "
-        "or store smaller images": seconds["decode"] / threads,
-        "storage: run in the bucket's region, or use larger shards": seconds["storage"] / 2,
-        "writes: use larger shards, a faster TMPDIR, or a nearer output": seconds["write"] / 2,
-        "OpenVINO: give each worker more cores, or score on the GPU with the "
-        "original model": seconds["clip_beside"],
-    }
-    return f"The device waited for {max(loads, key=loads.__getitem__)}."
+    yield summary.advice or ""
 
 
 def _notes(summary: Summary) -> Iterator[str]:
@@ -123,7 +102,7 @@ def _notes(summary: Summary) -> Iterator[str]:
 
 def _warnings(summary: Summary) -> Iterator[str]:
     for name, values in summary.settings.items():
-        if len(values) > 1 and not name.endswith("threads"):
+        if len(values) > 1 and not name.endswith(("threads", "resize")):
             mix = ", ".join(
                 f"{value} ({counted(shards, 'shard')})" for value, shards in values.items()
             )

@@ -9,6 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
+from pipeline.images.resize import resize
+
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
 
@@ -70,7 +72,11 @@ class Preprocess:
 
     def _scale(self, image: Image.Image, height: int, width: int) -> np.ndarray:
         if self.library == "open_clip":
-            return np.asarray(image.resize((width, height), FILTERS[self.filter]))
+            if self.filter == "bicubic":
+                return resize(image, (width, height), (0, 0, width, height))
+            # One pass at a time, because Pillow's own order of the two depends on its version.
+            narrow = image.resize((width, image.height), FILTERS[self.filter])
+            return np.asarray(narrow.resize((width, height), FILTERS[self.filter]))
 
         import torch
 

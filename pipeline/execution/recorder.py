@@ -48,6 +48,7 @@ class RunRecorder:
         self._plan, self._applied, self._lease = plan, state, lease
         self._done, self._pending = dict(state.ledger.done), dict(state.ledger.pending)
         self._totals: Mapping[str, float] = {}
+        self._settings: Mapping[str, Any] = {}
         self._devices: set[str | None] = set()
         self._most_workers = 0
         self._start_up: dict[str, float] = {}
@@ -103,9 +104,10 @@ class RunRecorder:
             if workers and not stop:
                 log.warning("Workers that were %s: %s.", what, "; ".join(workers))
 
-    def _advise(self, settings: Mapping[str, Any]) -> None:
-        is_time = self._totals.get("seconds:active", 0) >= ADVICE_SECONDS * self._most_workers
-        if is_time and not self._advised and (advice := device_advice(self._totals, settings)):
+    def _advise(self) -> None:
+        if self._totals.get("seconds:active", 0) < ADVICE_SECONDS * self._most_workers:
+            return
+        if not self._advised and (advice := device_advice(self._totals, self._settings)):
             self._advised = True
             log.warning("%s", advice)
 
@@ -124,7 +126,8 @@ class RunRecorder:
             self._done[name] = outcome
             self._devices.add(outcome.settings.get("device"))
             del self._pending[name]
-            self._advise(outcome.settings)
+            self._settings = outcome.settings
+            self._advise()
 
     def _state(self) -> OutputState:
         ledger = Ledger(self._done, self._pending, self._applied.ledger.input_gone)
@@ -149,11 +152,11 @@ class RunRecorder:
         processed = sum(shard.name in state.ledger.done for shard in plan.todo)
         complete = processed == len(plan.todo) and not plan.absent and not stop
         wall = time.time() - self._record.started_at
-        advised = {"advised": 1} if self._advised else {}
         return replace(
             summary,
             shards={**summary.shards, "processed": processed},
-            this_run={**self._totals, **self._start_up, **advised, "seconds:wall": wall},
+            this_run={**self._totals, **self._start_up, "seconds:wall": wall},
+            advice=device_advice(self._totals, self._settings),
             stopped=str(stop) if stop else None,
             exit_status=0 if complete else 1,
         )

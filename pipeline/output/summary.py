@@ -34,6 +34,8 @@ class Summary:
     stopped: str | None = None
     """Why the run ended before it had tried every shard."""
     exit_status: int = 0
+    advice: str | None = None
+    """What to change, if this run's devices waited for the rest of their workers."""
 
     @property
     def samples(self) -> dict[str, int]:
@@ -72,6 +74,7 @@ class Summary:
                 "retries": int(self.this_run.get("retries", 0)),
                 "seconds": {stage: round(s, 3) for stage, s in self.run_seconds.items()},
                 "device_busy": self.device_busy,
+                "advice": self.advice,
                 "stopped": self.stopped,
             }
         return values

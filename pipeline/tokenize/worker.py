@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 from pipeline.errors import SampleError, ShardError
 from pipeline.execution.attempt import Attempt
 from pipeline.execution.stats import ShardStats
+from pipeline.images.resize import resize_in_use
 from pipeline.job.options import Job
 from pipeline.model.spec import EncodedBatch, EncoderSpec, ImageEncoder, LoadOptions
 from pipeline.output.codec import encode_grid, grid_kind
+from pipeline.output.probe import Probe
 from pipeline.output.runs import library_versions
 from pipeline.output.spool import Spool
 from pipeline.resources import Resources
@@ -71,6 +73,7 @@ class TokenizeWorker:
         self._settings = {
             "threads": cores,
             "decode_threads": self._decoders.threads,
+            "resize": resize_in_use(),
             **job.model_dump(include=_LIMITS),
             **library_versions("shardtok", "torch", "pillow"),
             **(self._scorer.details if self._scorer else {}),
@@ -96,8 +99,8 @@ class TokenizeWorker:
         _check_skipped_share(attempt.stats, self._job.max_skipped)
         attempt.stats.settings |= {**self._encoder.details, **self._settings}
 
-    def probe(self) -> object:
-        return encode_probe(self._encoder, self._spec)
+    def probe(self) -> Probe:
+        return encode_probe(self._encoder, self._spec, self._job.views)
 
     def _batch_by_tokens(self, samples: Iterable[Prepared]) -> Iterator[list[Prepared]]:
         limits = self._encoder.token_budget, MOST_BATCH_BYTES
