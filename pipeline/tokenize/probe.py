@@ -18,7 +18,7 @@ PATTERN = "noise 1"
 """Change this with the images. A stored probe of another name is replaced, and not compared."""
 LEAST_TOKENS = 256
 MOST_VALUES = 4096
-ID_TOLERANCES = {"fp32": 0.05, "fp16": 0.1, "bf16": 0.35}
+ID_TOLERANCES = {"fp32": 0.02, "fp16": 0.06, "bf16": 0.25}
 """The share of ids that may differ. Rounding changes up to 1% in fp16, and 10% in bf16."""
 LATENT_TOLERANCES = {"fp32": 0.01, "fp16": 0.03, "bf16": 0.1}
 

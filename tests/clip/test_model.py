@@ -1,10 +1,11 @@
 import io
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from PIL import Image
@@ -74,15 +75,29 @@ def test_embeddings_are_those_of_open_clip(tmp_path, preprocess):
 SIZES = st.tuples(st.integers(1, 150), st.integers(1, 150))
 
 
+PILLOWS_RESIZE = Image.Image.resize
+
+
+def horizontal_first(image, size, filter):
+    """As Pillow 12 does. Pillow 13 turns the order of the passes round for tall images."""
+    return PILLOWS_RESIZE(PILLOWS_RESIZE(image, (size[0], image.height), filter), size, filter)
+
+
 @given(
-    SIZES, st.sampled_from(["squash", "shortest", "longest"]), st.sampled_from([(32, 32), (24, 40)])
+    SIZES,
+    st.sampled_from(["squash", "shortest", "longest"]),
+    st.sampled_from([(32, 32), (24, 40)]),
+    st.sampled_from(["bilinear", "bicubic"]),
 )
-def test_pixels_are_those_of_open_clip_for_any_size(size, resize, target):
+@example((54, 150), "squash", (32, 32), "bicubic")
+@example((54, 150), "squash", (32, 32), "bilinear")
+def test_pixels_are_those_of_open_clip_on_pillow_12_for_any_size(size, resize, target, filter):
     from open_clip import image_transform
 
     image = Image.open(io.BytesIO(image_bytes(0, size, "BMP")))
-    rule = Preprocess("open_clip", resize, target, target, "bicubic", (0.5,) * 3, (0.2,) * 3)
-    want = image_transform(target, False, rule.mean, rule.std, resize, "bicubic")(image)
+    rule = Preprocess("open_clip", resize, target, target, filter, (0.5,) * 3, (0.2,) * 3)
+    with mock.patch.object(Image.Image, "resize", horizontal_first):
+        want = image_transform(target, False, rule.mean, rule.std, resize, filter)(image)
     assert_allclose(rule.normalize([rule(image)])[0], want, atol=1e-5)
 
 

@@ -1,5 +1,6 @@
 import io
 import json
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -65,3 +66,18 @@ def test_a_cut_file_stops_the_stage_before_its_first_sample(tiny_siglip, copy, f
     (folder / file).write_bytes((folder / file).read_bytes()[:-50])
     with pytest.raises(UsageError, match="cannot be loaded"):
         ClipStage(locate_clip(folder))
+
+
+def test_texts_are_tokenized_before_the_device_is_taken(tiny_siglip, monkeypatch):
+    stage, events = ClipStage(locate_clip(tiny_siglip)), []
+    kind = type(stage._model.tokenizer)
+    tokenize = kind.__call__
+    monkeypatch.setattr(kind, "__call__", lambda *given: events.append("text") or tokenize(*given))
+
+    @contextmanager
+    def on_device():
+        events.append("device")
+        yield
+
+    stage.score([stage.preprocess(image) for image in pictures()], TEXTS[:1] * 3, on_device)
+    assert events == ["text", "device"]

@@ -57,6 +57,25 @@ class BreakingEncoder(SimulatedEncoder):
         return super().encode_pixels(images)
 
 
+class WrongEncoder(SimulatedEncoder):
+    """Gives other ids, and no error."""
+
+    def encode_pixels(self, images):
+        return super().encode_pixels([image // 2 for image in images])
+
+
+class FailingEncoder(SimulatedEncoder):
+    """Passes its probe, which is one image, and fails at the first real work."""
+
+    calls = 0
+
+    def encode_pixels(self, images):
+        self.calls += 1
+        if self.calls > 1:
+            raise DeviceError("the device failed: uncorrectable ECC error encountered")
+        return super().encode_pixels(images)
+
+
 def raise_while_loading(*_):
     raise RuntimeError("the driver is too old")
 

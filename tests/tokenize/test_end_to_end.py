@@ -123,3 +123,8 @@ def test_the_run_leaves_a_record_without_secrets(written):
     files = [path for path in folder.glob("out/**/*") if path.is_file()]
     assert not [path for path in files if SECRET.encode() in path.read_bytes()]
     assert SECRET not in done.stdout + done.stderr
+
+
+def test_receipts_say_which_resize_ran(job):
+    (resize,) = job().settings["resize"]
+    assert resize.startswith("vector (")
