@@ -56,8 +56,8 @@ def test_an_output_without_a_finished_shard_takes_another_recipe(job, clean, tmp
 
 def test_a_newer_format_is_refused_by_name(job, out):
     job()
-    (out / "_meta/dataset.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(UsageError, match="format 2"):
+    (out / "_meta/dataset.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(UsageError, match="format 99"):
         job()
 
 
