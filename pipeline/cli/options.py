@@ -12,8 +12,8 @@ import typer
 from pydantic.fields import FieldInfo
 
 from pipeline.cli.usage import QUOTE_PATTERNS
+from pipeline.derive.location import open_output as open_output
 from pipeline.errors import UsageError
-from pipeline.execution.location import open_output as open_output
 from pipeline.job.file import read_job_file
 from pipeline.job.options import Job
 from pipeline.job.validation import Flag, Options, flag_name

@@ -9,9 +9,9 @@ from pipeline.derive.export.energon import energon_task
 from pipeline.derive.export.llada import llada_task
 from pipeline.derive.export.megatron import megatron_task
 from pipeline.derive.export.parquet import parquet_task
+from pipeline.derive.location import open_output
 from pipeline.derive.result import DeriveResult, padding_share
 from pipeline.execution.driver import OnProgress, OnWait, execute
-from pipeline.execution.location import open_output
 from pipeline.job.derive import ExportFormat, ExportOptions
 
 EXPORTERS = {

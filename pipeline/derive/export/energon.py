@@ -14,7 +14,7 @@ from pipeline.errors import UsageError
 from pipeline.execution.attempt import Attempt
 from pipeline.execution.task import Task
 from pipeline.job.derive import ExportOptions
-from pipeline.output.codec import pick_view
+from pipeline.output.codec import grid_kind, pick_view
 from pipeline.output.kinds import KINDS
 from pipeline.output.layout import Output
 from pipeline.output.manifest import Manifest
@@ -43,9 +43,10 @@ class EnergonExporter:
 
     def convert(self, samples: Iterator[Sample], attempt: Attempt, spool: Spool) -> None:
         shard, offsets, taken = attempt.shard.name, [0], Counter[str]()
+        kind = grid_kind(self.source.codebook_size)
         with spool.create_tar() as tar:
             for sample in samples:
-                fields = pick_view(sample.fields, self.view)
+                fields = pick_view(sample.fields, self.view, kind)
                 tar.add(_unique_key(shard, sample.key, taken), fields)
                 offsets.append(tar.size)
                 attempt.stats.counts.update(self._count(replace(sample, fields=fields)))

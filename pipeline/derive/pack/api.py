@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
+from pipeline.derive.location import open_output
 from pipeline.derive.pack.padding import padding_advice
 from pipeline.derive.pack.task import pack_task
 from pipeline.derive.result import DeriveResult, padding_share
 from pipeline.execution.driver import OnProgress, OnWait, execute
-from pipeline.execution.location import open_output
 from pipeline.job.derive import PackOptions
 from pipeline.output.summary import Summary
 from pipeline.wording import counted
