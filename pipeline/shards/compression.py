@@ -23,6 +23,7 @@ SIGNATURES = re.compile(
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
 )
 SIGNATURE_BYTES = 10
+XZ_READ_BYTES = 8192
 ZSTD_LONG_WINDOWS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 
 
@@ -75,6 +76,31 @@ class _Source:
         return b"".join(parts)  # no copy for a single part
 
 
+class _XzStreams:
+    """The format allows zeros after each stream, which `lzma.LZMAFile` takes for a cut."""
+
+    def __init__(self, source: _Source) -> None:
+        self._source = source
+        self._stream = lzma.LZMADecompressor(lzma.FORMAT_XZ)
+
+    def read(self, size: int) -> bytes:
+        parts = []
+        while size > 0:
+            data = b""
+            if self._stream.eof:
+                data = self._stream.unused_data.lstrip(b"\0")
+                while not data and (more := self._source.read(XZ_READ_BYTES)):
+                    data = more.lstrip(b"\0")
+                if not data:
+                    break
+                self._stream = lzma.LZMADecompressor(lzma.FORMAT_XZ)
+            elif self._stream.needs_input and not (data := self._source.read(XZ_READ_BYTES)):
+                raise EOFError
+            parts.append(self._stream.decompress(data, size))
+            size -= len(parts[-1])
+        return b"".join(parts)
+
+
 def _decompressor(compression: str | None, source: Any) -> Any:
     match compression:
         case "gzip":
@@ -82,7 +108,7 @@ def _decompressor(compression: str | None, source: Any) -> Any:
         case "bzip2":
             return bz2.BZ2File(source)
         case "xz":
-            return lzma.LZMAFile(source)
+            return _XzStreams(source)
         case "zstd":
             return zstd.ZstdFile(source, options=ZSTD_LONG_WINDOWS)
     return source

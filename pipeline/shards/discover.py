@@ -31,21 +31,31 @@ class Inputs:
     """Still being written by img2dataset."""
 
 
-def find_inputs(specs: Sequence[str], storage: Storage) -> Inputs:
-    """Each spec is a folder, a shard, a glob, a brace range or a `.txt` list of URLs."""
+def find_inputs(specs: Sequence[str], storage: Storage, format: str | None = None) -> Inputs:
+    """Each spec is a folder, a shard, a glob, a brace range or a `.txt` list of URLs.
+
+    Without `format`, a folder or a glob gives the first of `FORMATS` that it has.
+    """
     found = []
     for spec in specs:
         try:
-            inputs = _find(normalize(spec), storage)
+            inputs = _find(normalize(spec), storage, format)
         except StorageError as error:
             raise UsageError(f"bad --input: {error}") from None
         if not inputs.files and not inputs.unfinished:
-            raise UsageError(
-                f"--input {redact(str(spec))} matches no shard. Shards end in .tar, .tgz, "
-                ".tar.gz, .tar.bz2, .tar.xz or .tar.zst; `shardtok ingest` makes them from images."
-            )
+            raise UsageError(f"--input {redact(str(spec))} matches no shard. {_endings(format)}")
         found.append(inputs)
     return _merge(found)
+
+
+def _endings(format: str | None) -> str:
+    tars = ".tar, .tgz, .tar.gz, .tar.bz2, .tar.xz or .tar.zst"
+    if format is None:
+        return f"Shards end in .parquet, {tars}; `shardtok ingest` makes them from images."
+    return (
+        f"Only files that end in {tars if format == 'tar' else '.' + format} count, by "
+        "--input-format or because the output was made from such files."
+    )
 
 
 def common_folder(folders: Iterable[str]) -> str:
@@ -88,7 +98,7 @@ def _fixed_folder(url: str) -> str:
     return parent(url[: _first_wildcard(url, "{*?[")] + "x")
 
 
-def _find(url: str, storage: Storage) -> Inputs:
+def _find(url: str, storage: Storage, format: str | None) -> Inputs:
     """A real file or folder wins over a pattern, so that `photos [2024]` needs no escaping."""
     plain = redact(url)
     is_pattern = _first_wildcard(url, "{*?[") is not None
@@ -99,20 +109,20 @@ def _find(url: str, storage: Storage) -> Inputs:
         if file:
             return _look_up([url], storage)
         if (listing := storage.list(url)) or not is_pattern:
-            return _select(listing, _in_one_format(_shards_among(listing)), plain)
+            return _select(listing, _in_one_format(_shards_among(listing), format), plain)
     urls = [normalize(each) for each in _expand(url)]
     if urls == [url]:
-        return _glob(url, storage)
-    found = _find_each(urls, storage)
+        return _glob(url, storage, format)
+    found = _find_each(urls, storage, format)
     return replace(found, root=common_folder([found.root, _fixed_folder(url)]))
 
 
-def _find_each(urls: Sequence[str], storage: Storage) -> Inputs:
+def _find_each(urls: Sequence[str], storage: Storage, format: str | None) -> Inputs:
     """What a range names: mostly shards, which are looked up a folder at a time."""
     shards = {u for u in urls if _first_wildcard(u) is None and format_of(redact(u))}
     found = [_look_up(sorted(shards), storage)] if shards else []
     for url in sorted(set(urls) - shards):
-        inputs = _find(url, storage)
+        inputs = _find(url, storage, format)
         is_absent = not (inputs.files or inputs.unfinished or inputs.missing)
         found.append(replace(inputs, missing=[url]) if is_absent else inputs)
     return _merge(found)
@@ -140,13 +150,13 @@ def _read_list(url: str, storage: Storage) -> list[str]:
     return urls
 
 
-def _glob(pattern: str, storage: Storage) -> Inputs:
+def _glob(pattern: str, storage: Storage, format: str | None) -> Inputs:
     folder = _fixed_folder(pattern)
     parts = pattern[len(join(folder)) :].split("/")
     # `*.tar` needs only this folder, but `week*` may match folders.
     listing = storage.list(folder, deep=len(parts) > 1 or not format_of(pattern))
     chosen = [path for path in _shards_among(listing) if _matches(path.split("/"), parts)]
-    return _select(listing, _in_one_format(chosen), redact(folder))
+    return _select(listing, _in_one_format(chosen, format), redact(folder))
 
 
 def _matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
@@ -170,9 +180,9 @@ def _shards_among(listing: Mapping[str, Entry]) -> list[str]:
     ]
 
 
-def _in_one_format(paths: Sequence[str]) -> list[str]:
+def _in_one_format(paths: Sequence[str], format: str | None) -> list[str]:
     """Files of another format beside the shards describe them, as img2dataset's tables do."""
-    for each in FORMATS.values():
+    for each in [FORMATS[format]] if format else FORMATS.values():
         if found := [path for path in paths if each.suffix.search(path)]:
             return found
     return []

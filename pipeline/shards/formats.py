@@ -17,7 +17,16 @@ class InputFormat:
     """Yields the samples in order, and raises ShardError for a damaged file."""
 
 
-FORMATS = {"tar": InputFormat(webdataset.SHARD_SUFFIX, webdataset.read_samples)}
+def _read_parquet(file: InputFile, options: ReadOptions) -> Iterator[Sample]:
+    from pipeline.shards.parquet import rows  # Work on tars should not wait for pyarrow's import.
+
+    return rows.read_samples(file, options)
+
+
+FORMATS = {
+    "tar": InputFormat(webdataset.SHARD_SUFFIX, webdataset.read_samples),
+    "parquet": InputFormat(re.compile(r"\.parquet$", re.IGNORECASE), _read_parquet),
+}
 """In order of preference: of a folder with several formats, only the first is read."""
 
 
@@ -32,4 +41,4 @@ def without_suffix(path: str) -> str:
 
 def read_samples(file: InputFile, options: ReadOptions) -> Iterator[Sample]:
     """A shard is sound only once this has ended without error. An unknown suffix means a tar."""
-    return FORMATS[format_of(file.name) or "tar"].read_samples(file, options)
+    return FORMATS[options.format or format_of(file.name) or "tar"].read_samples(file, options)

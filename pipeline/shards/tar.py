@@ -58,6 +58,8 @@ class TarReader:
         self._bytes = TarBytes(stream)
         self._size = 0
         self.saw_every_member = False
+        self.is_between_members = False
+        """After a cut: the file ends just where a member's first header would begin."""
 
     @property
     def position(self) -> int:
@@ -83,7 +85,7 @@ class TarReader:
 
     def _next_member(self) -> Member | None:
         extended: dict[bytes, bytes] = {}
-        while (header := self._next_header()) != END_MARKER:
+        while (header := self._next_header(bool(extended))) != END_MARKER:
             flag = header[156:157]
             try:
                 _check_header(header)
@@ -96,12 +98,13 @@ class TarReader:
             raise self._damaged("an extended header has no member")
         return None
 
-    def _next_header(self) -> bytes:
+    def _next_header(self, is_extended: bool) -> bytes:
         is_first = self.position == 0
         header = self._bytes.read(BLOCK)
         if is_first:
             _check_is_tar(header)
         if len(header) < BLOCK:
+            self.is_between_members = not header and not is_extended
             raise EOFError
         return header
 
@@ -163,6 +166,10 @@ def _check_is_tar(header: bytes) -> None:
     # The oldest tars have no magic, and a cut may come before it: look for mode, owner and group.
     if re.match(rb"[ 0-7]{6}[ 0-7\0]{2}", header[100:108]) and b"\0" in header[:157]:
         return
+    if header[156:157] == b"V" and not any(header[100:124]):  # tar --label writes neither
+        return
+    if header.startswith(b"PAR1"):
+        raise ShardError("not_a_tar", "the file is Parquet; pass --input-format parquet")
     if header.startswith(b"PK\3\4"):
         raise ShardError("not_a_tar", "the file is a zip; make shards of it with shardtok ingest")
     is_page = header.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<")

@@ -29,13 +29,29 @@ class ShardWriter:
 
     def add(self, key: str, fields: Mapping[str, bytes]) -> None:
         for field, data in fields.items():
-            member = tarfile.TarInfo(f"{key}.{field}")
-            member.size = len(data)
-            header = member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+            header = _header(f"{key}.{field}", len(data))
             for part in (header, data, bytes(-len(data) % tarfile.BLOCKSIZE)):
                 self._file.write(part)
                 self._size += len(part)
         self.samples += 1
+
+
+def fits_plain_header(name: str) -> bool:
+    """Whether `wids`, which reads no pax headers, sees this name."""
+    try:
+        return len(name.encode()) <= tarfile.LENGTH_NAME
+    except UnicodeEncodeError:
+        return False
+
+
+def _header(name: str, size: int) -> bytes:
+    member = tarfile.TarInfo(name)
+    member.size = size
+    header = member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+    if name.isascii() or not fits_plain_header(name):
+        return header
+    # tarfile leaves question marks in the plain header, which follows the pax one.
+    return header[: -tarfile.BLOCKSIZE] + member.tobuf(tarfile.USTAR_FORMAT, "utf-8")
 
 
 def shard_bytes(member_sizes: Iterable[int]) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pipeline.images.decode import is_image_field
+from pipeline.shards.headings import CAPTION_HEADINGS, is_series, matching
 from pipeline.tools.ingest.options import IngestOptions
 from pipeline.wording import size, some
 
@@ -20,9 +21,6 @@ IMAGE_HEADINGS = (
     r"(image|img|photo|picture)?(file|path|filename|filepath)|(image|img|photo|picture)(name)?",
     r"name|(image|img|photo)id",
     r"id|key",
-)
-CAPTION_HEADINGS = (
-    r"(image|img)?(caption|text|txt|title|comment|description|sentence|prompt|alt|alttext)s?\d*",
 )
 FLICKR8K_NUMBER = re.compile(r"(?<=\w)#\d+$")
 
@@ -57,10 +55,6 @@ def check_file_size(count: int) -> None:
         )
 
 
-def fold_heading(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading.casefold())
-
-
 def image_name(cell: str) -> str:
     """The name without Flickr8k's caption number."""
     name = cell.strip()
@@ -73,14 +67,14 @@ def names_an_image(cell: str) -> bool:
 
 def count_known(headings: Sequence[str], options: IngestOptions) -> int:
     """How many of the two columns these headings have: 0, 1 or 2."""
-    images = _matching(headings, options.image_column, IMAGE_HEADINGS)
-    captions = _matching(headings, options.caption_column, CAPTION_HEADINGS)
+    images = matching(headings, options.image_column, IMAGE_HEADINGS)
+    captions = matching(headings, options.caption_column, CAPTION_HEADINGS)
     return bool(images) + bool(captions)
 
 
 def choose_columns(headings: Sequence[str], options: IngestOptions) -> Columns:
     captions = _find_captions(headings, options)
-    images = _matching(headings, options.image_column, IMAGE_HEADINGS)
+    images = matching(headings, options.image_column, IMAGE_HEADINGS)
     images = images or _numbered(options.image_column, len(headings))
     if not options.image_column:
         images = [index for index in images if index not in captions]
@@ -91,30 +85,16 @@ def choose_columns(headings: Sequence[str], options: IngestOptions) -> Columns:
 
 def choose_captions(headings: Sequence[str], options: IngestOptions) -> tuple[int, ...]:
     captions = _find_captions(headings, options)
-    folded = [fold_heading(headings[index]) for index in captions]
-    is_series = len({name.rstrip("0123456789") for name in folded}) == 1
-    if not is_series or len(set(folded)) < len(folded):
+    if not is_series([headings[index] for index in captions]):
         raise CaptionError(_unclear("caption", headings, captions, options.caption_column))
     return tuple(captions)
 
 
 def _find_captions(headings: Sequence[str], options: IngestOptions) -> list[int]:
-    captions = _matching(headings, options.caption_column, CAPTION_HEADINGS)
+    captions = matching(headings, options.caption_column, CAPTION_HEADINGS)
     if not captions and not options.caption_column:
         raise NoCaptionsError(_unclear("caption", headings, [], None))
     return captions or _numbered(options.caption_column, len(headings))
-
-
-def _matching(headings: Sequence[str], asked: str | None, patterns: Iterable[str]) -> list[int]:
-    if asked is not None:
-        if headings.count(asked) == 1 and not asked.isdecimal():
-            return [headings.index(asked)]
-        patterns = [] if asked.isdecimal() else [re.escape(fold_heading(asked))]
-    folded = [fold_heading(heading) for heading in headings]
-    for pattern in patterns:
-        if found := [index for index, name in enumerate(folded) if re.fullmatch(pattern, name)]:
-            return found
-    return []
 
 
 def _numbered(asked: str | None, width: int) -> list[int]:
