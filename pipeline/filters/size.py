@@ -15,18 +15,22 @@ from pipeline.shards.sample import Sample
 class SizeFilter:
     min_side: int | None
     max_aspect: float | None
-    image_fields: Callable[[Sample], Iterable[str]]
+    image_files: Callable[[Sample], Iterable[tuple[bytes, int]]]
+    """Gives the bytes and the page of each image."""
     limits: ImageLimits
+    drops_bad_images: bool = False
 
     @property
     def recipe(self) -> Mapping[str, Any]:
         return {"min_side": self.min_side, "max_aspect": self.max_aspect}
 
     def __call__(self, shard: str, sample: Sample) -> str | None:
-        for field in self.image_fields(sample):
+        for data, page in self.image_files(sample):
             try:
-                size = read_header(sample.fields[field], self.limits).size
+                size = read_header(data, self.limits, page).size
             except SampleError:
+                if self.drops_bad_images:
+                    continue
                 return None  # Decoding meets the same error, and skips the sample for it.
             if reason := self.reason_for(size):
                 return reason

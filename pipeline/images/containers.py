@@ -33,6 +33,10 @@ def find_format(data: bytes) -> str:
     )
 
 
+def is_tiff(data: bytes) -> bool:
+    return bool((match := SIGNATURES.match(data)) and match.lastgroup == "TIFF")
+
+
 def webp_size(data: bytes) -> tuple[int, int]:
     """libwebp allocates its canvas as it opens a file, so the size is needed before that."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from PIL import Image
@@ -70,10 +70,7 @@ def decode_image(data: bytes, limits: ImageLimits = DEFAULT_LIMITS, page: int = 
 
 def count_pages(data: bytes) -> int:
     """At least 1, and never an error: a page that cannot be read says so when it is opened."""
-    with suppress(SampleError):
-        if containers.find_format(data) == "TIFF":
-            return len(tiff.find_pages(data))
-    return 1
+    return len(tiff.find_pages(data)) if containers.is_tiff(data) else 1
 
 
 class OpenImage:
@@ -93,10 +90,15 @@ class OpenImage:
         self.header = Header(size, self._format, reader.pages)
         self._reader: Reader | None = reader
 
+    def release(self) -> None:
+        """Keeps only the header. The reader of a TIFF's page holds a copy of the whole file."""
+        self._reader = None
+
     def decode(self) -> Image.Image:
         """An image that a view reads without a copy. `decode_image` gives a plain one."""
         # The caller may keep this object, which must not keep the pixels.
-        reader, self._reader = self._reader or self._open(), None
+        with self._blaming_the_file():
+            reader, self._reader = self._reader or self._open(), None
         with in_one_piece(reader.size):
             image = upright(self._load(reader), reader.orientation)
         if image.size != self.header.size:

@@ -25,6 +25,10 @@ def _field_names(names: tuple[str, ...]) -> list[str]:
     return sorted({name.lower() for name in names})
 
 
+def _unless(value: str, *defaults: str) -> str | None:
+    return None if value in defaults else value
+
+
 class Job(Execution):
     """What to tokenize, how, and where to. Each argument is an option of `shardtok run`."""
 
@@ -39,6 +43,20 @@ class Job(Execution):
     output: Text = option(..., "The folder for the tokenized shards, on disk or S3.", "URL")
     input_root: Text | None = option(
         None, "The folder below which shards are named. Default: from the first run.", "URL"
+    )
+    input_format: Literal["auto", "tar", "parquet"] = option(
+        "auto",
+        "auto reads a folder's tars, or its Parquet files if it has no tars.",
+        recipe=InRecipe(value=lambda job: _unless(job.input_format, "auto", "tar")),
+    )
+    key_column: Text | None = option(
+        None, "The Parquet column of the keys. Default: the row's number.", "COLUMN", recipe=True
+    )
+    caption_column: Text | None = option(
+        None,
+        "The Parquet column that becomes the field txt. Default: found by its name.",
+        "COLUMN",
+        recipe=True,
     )
     model: Text = option(
         DEFAULT_MODEL,
@@ -66,17 +84,34 @@ class Job(Execution):
     )
     images: Words = option(
         (),
-        "Tokenize only these image fields, such as left.jpg.",
+        "Tokenize only these image fields or columns, such as left.jpg.",
         "FIELDS",
         recipe=InRecipe(value=lambda job: _field_names(job.images)),
     )
     drop: Words = option(
         (),
-        "Leave these fields out of the output.",
+        "Leave these fields or columns out of the output.",
         "FIELDS",
         recipe=InRecipe(value=lambda job: _field_names(job.drop)),
     )
     keep_images: bool = option(False, "Copy the images to the output too.", recipe=True)
+    keep_text_only: bool = option(False, "Keep samples that have no image.", recipe=True)
+    bad_image: Literal["skip", "drop"] = option(
+        "skip",
+        "For an unreadable image: skip its whole sample, or drop only that image.",
+        recipe=InRecipe(value=lambda job: _unless(job.bad_image, "skip")),
+    )
+    pages: Literal["first", "all"] = option(
+        "first",
+        "Tokenize the first page of a TIFF, or all its pages, numbered from 0.",
+        recipe=InRecipe(value=lambda job: _unless(job.pages, "first")),
+    )
+    heic_jxl: bool | None = option(
+        None,
+        "Count HEIC and JPEG XL fields as images. Default: yes, unless the output was begun "
+        "without them.",
+        recipe=True,
+    )
     min_side: int | None = option(
         None,
         "Filter out samples with an image whose shorter side is below this.",

@@ -92,6 +92,7 @@ class StoredGrid:
     """The input's field."""
     ids: np.ndarray
     """Or latents. Either way, the last two axes are rows and columns."""
+    page: int = 0
 
     @property
     def tokens(self) -> int:
@@ -105,14 +106,17 @@ def own_grids(
     grids = []
     for name in grid_names(fields, kind):
         try:
-            source = str(read_geometry(fields, name)["source"])
+            geometry = read_geometry(fields, name)
+            source, page = str(geometry["source"]), int(geometry.get("page", 0))
         except (ValueError, TypeError, KeyError):
             continue
         for view in views:
             prefixes = image_prefix(source), image_prefix(source, is_unique=False)
+            if "page" in geometry:
+                prefixes = f"{prefixes[0]}{page}.", f"{prefixes[1]}{page}."
             names = (grid_name(each, _view_name(view), kind).lower() for each in prefixes)
             if name.lower() in names:
-                grids.append(StoredGrid(name, view, source, _read_grid(fields, name, kind)))
+                grids.append(StoredGrid(name, view, source, _read_grid(fields, name, kind), page))
                 break
     return grids
 

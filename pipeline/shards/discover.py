@@ -10,7 +10,8 @@ from fnmatch import fnmatchcase
 
 from braceexpand import braceexpand
 
-from pipeline.errors import RefusedError, StorageError, UsageError
+from pipeline.errors import NotFoundError, RefusedError, StorageError, UsageError
+from pipeline.shards.fields import read_json
 from pipeline.shards.formats import FORMATS, format_of, without_suffix
 from pipeline.storage import Entry, Storage, is_web, join, normalize, parent, redact
 from pipeline.text import NotTextError, decode_text
@@ -46,6 +47,14 @@ def find_inputs(specs: Sequence[str], storage: Storage, format: str | None = Non
             raise UsageError(f"--input {redact(str(spec))} matches no shard. {_endings(format)}")
         found.append(inputs)
     return _merge(found)
+
+
+def is_declared_empty(url: str, storage: Storage) -> bool:
+    """Whether img2dataset's statistics beside this shard say that no download succeeded."""
+    try:
+        return bool(read_json(storage.read(without_suffix(url) + _STATS))["successes"] == 0)
+    except (NotFoundError, RefusedError, ValueError, KeyError, TypeError):
+        return False
 
 
 def _endings(format: str | None) -> str:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict, dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ from pipeline.shards.sample import Sample
 from pipeline.tokenize.members import ImageField, MemberRules, Members
 
 Admit = Callable[[int], AbstractContextManager[object]]
+
+MAX_SAMPLE_PIXELS = 400_000_000
+"""Of a sample's several images under all views, which are in memory together."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Prepared:
     """By the prefix of the image's fields."""
     caption: str | None
     several_pages: int
+    dropped: Mapping[str, SampleError] = field(default_factory=dict)
+    """Why `--bad-image drop` left images out, by `ImageField.name`."""
 
     @property
     def tokens(self) -> int:
@@ -74,9 +80,8 @@ def make_filters(job: Job) -> list[SampleFilter]:
 
 
 def size_filter(job: Job) -> SizeFilter:
-    return SizeFilter(
-        job.min_side, job.max_aspect, MemberRules(job).image_fields, image_limits(job)
-    )
+    files, limits = MemberRules(job).image_files, image_limits(job)
+    return SizeFilter(job.min_side, job.max_aspect, files, limits, job.bad_image == "drop")
 
 
 def image_limits(job: Job) -> ImageLimits:
@@ -103,6 +108,7 @@ class Preprocessor:
         self._views, self._patch_size = sorted(job.views, key=str), patch_size
         self._rules, self._filters = MemberRules(job, kind), make_filters(job)
         self._limits, self._clip_preprocess = image_limits(job), clip_preprocess
+        self._drops_bad_images, self._keeps_text = job.bad_image == "drop", job.keep_text_only
 
     def prepare(
         self, sample: Sample, shard: str = "", admit: Admit = nullcontext
@@ -119,38 +125,70 @@ class Preprocessor:
             return LeftOut(sample.key, SampleError(error.reason, error.detail, error.field))
 
     def _decode(self, sample: Sample, members: Members, admit: Admit) -> Prepared:
-        files, images, clip_pixels = [], [], {}
+        images, clip_pixels, dropped = [], {}, dict(members.unread)
         # Every header comes first, so that a bad one costs no decoding.
-        for field in members.images:
-            with _naming_field(field.source):
-                files.append(OpenImage(sample.fields[field.source], self._limits))
-        for field, file in zip(members.images, files, strict=True):
-            with _naming_field(field.source), admit(math.prod(file.header.size)):
+        files = dict(self._open(sample, members.images, dropped))
+        self._check_pixels([file.header.size for file in files.values()])
+        for image, file in files.items():
+            with self._blaming(image, dropped), admit(math.prod(file.header.size)):
                 decoded = file.decode()
-                images += [self._apply(view, decoded, field) for view in self._views]
+                sized = [self._apply(view, decoded, image) for view in self._views]
                 if self._clip_preprocess:
-                    clip_pixels[field.prefix] = self._clip_preprocess(decoded)
+                    clip_pixels[image.prefix] = self._clip_preprocess(decoded)
+                images += sized
                 del decoded
+        kept = [image for image in files if image not in dropped]
+        lost = {image.source for image in dropped} - {image.source for image in kept}
+        fields = {name: sample.fields[name] for name in members.copied if name not in lost}
+        if dropped and not kept and not (self._keeps_text and fields):
+            raise next(iter(dropped.values()))
         return Prepared(
             sample.key,
-            {name: sample.fields[name] for name in members.copied},
+            fields,
             images,
             clip_pixels,
             find_caption(sample.fields) if clip_pixels else None,
-            sum(file.header.pages > 1 for file in files),
+            sum(image.page is None and files[image].header.pages > 1 for image in kept),
+            {image.name: error for image, error in dropped.items()},
         )
 
-    def _apply(self, view: View, decoded: Image.Image, field: ImageField) -> SizedImage:
+    def _open(
+        self, sample: Sample, images: Sequence[ImageField], dropped: dict[ImageField, SampleError]
+    ) -> Iterator[tuple[ImageField, OpenImage]]:
+        for image in images:
+            with self._blaming(image, dropped):
+                file = OpenImage(sample.fields[image.source], self._limits, image.page or 0)
+                if image.page:
+                    file.release()
+                yield image, file
+
+    def _check_pixels(self, sizes: Sequence[tuple[int, int]]) -> None:
+        pixels = 0
+        for size, view in product(sizes if len(sizes) > 1 else (), self._views):
+            with suppress(SampleError):  # The view refuses it again, and names the image.
+                pixels += math.prod(view.geometry(size, self._patch_size).processed_size)
+        if pixels > MAX_SAMPLE_PIXELS:
+            raise SampleError(
+                "too_large",
+                f"the sample's {len(sizes):,} images have {pixels:,} pixels once they are sized, "
+                f"over the limit of {MAX_SAMPLE_PIXELS:,}; use a smaller --view",
+            )
+
+    def _apply(self, view: View, decoded: Image.Image, image: ImageField) -> SizedImage:
         pixels, geometry = view.apply(decoded, self._patch_size)
         tokens = math.prod(geometry.processed_size) // self._patch_size**2
-        described = {"source": field.source, **asdict(geometry)}
-        name = grid_name(field.prefix, view.name, self._rules.kind)
+        page = {} if image.page is None else {"page": image.page}
+        described = {"source": image.source, **page, **asdict(geometry)}
+        name = grid_name(image.prefix, view.name, self._rules.kind)
         return SizedImage(name, pixels, described, tokens)
 
-
-@contextmanager
-def _naming_field(field: str) -> Iterator[None]:
-    try:
-        yield
-    except SampleError as error:
-        raise SampleError(error.reason, error.detail, field) from None
+    @contextmanager
+    def _blaming(self, image: ImageField, dropped: dict[ImageField, SampleError]) -> Iterator[None]:
+        """An error in the block gets the image's name, and costs that image or its sample."""
+        try:
+            yield
+        except SampleError as error:
+            named = SampleError(error.reason, error.detail, image.name)
+            if not self._drops_bad_images:
+                raise named from None
+            dropped[image] = named

@@ -3,32 +3,139 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 
+from pipeline.errors import ShardError, StorageError, UsageError
 from pipeline.execution.attempt import Attempt
+from pipeline.images.decode import is_image_field
 from pipeline.job.options import Job
 from pipeline.output.manifest import Manifest
-from pipeline.shards.discover import Inputs, find_inputs
-from pipeline.shards.formats import read_samples
+from pipeline.shards.discover import Inputs, find_inputs, is_declared_empty
+from pipeline.shards.formats import format_of, read_samples
 from pipeline.shards.sample import InputFile, ReadOptions, Sample
-from pipeline.storage import Storage
+from pipeline.storage import Entry, Storage, redact
+from pipeline.wording import counted, some
 
 log = logging.getLogger(__name__)
+
+FIRST_SHARDS, FIRST_SAMPLES = 3, 200
+"""A new output's `--images` and `--drop` are looked for in this many samples of each such shard."""
+MERGED_IMAGES = 5
+"""A sample with this many images and no field in common may be many samples with dotted names."""
 
 
 def settle(job: Job, stored: Manifest | None) -> Job:
     """The job with what its output has decided already."""
-    return job
+    decided: dict[str, object] = {}
+    if job.heic_jxl is None:
+        decided["heic_jxl"] = stored is None or "heic_jxl" in stored.recipe
+    if job.input_format == "auto" and stored:
+        decided["input_format"] = stored.recipe.get("input_format", "tar")
+    return job.model_copy(update=decided)
 
 
 def find_shards(job: Job, storage: Storage) -> Inputs:
-    return find_inputs(job.input, storage)
+    return find_inputs(job.input, storage, None if job.input_format == "auto" else job.input_format)
+
+
+def settle_format(job: Job, inputs: Inputs) -> Job:
+    """The job with the format of the shards that it has found."""
+    if job.input_format == "auto":
+        urls = (redact(file.url) for file in inputs.files)
+        examples = {format_of(url) or "tar": url for url in urls}
+        if len(examples) > 1:
+            raise UsageError(
+                f"the inputs {' and '.join(examples.values())} differ in format. Give each format "
+                "an output of its own."
+            )
+        job = job.model_copy(update={"input_format": next(iter(examples), "tar")})
+    if job.input_format == "tar" and (job.key_column or job.caption_column):
+        raise UsageError(
+            "--key-column and --caption-column are for Parquet files, and the inputs are tars. "
+            "Leave them out, or pass --input-format parquet to read the folder's Parquet files."
+        )
+    return job
+
+
+def read_options(job: Job) -> ReadOptions:
+    return ReadOptions(
+        max_member_bytes=round(job.max_member_mb * 1e6),
+        allow_truncated=job.allow_truncated,
+        format=None if job.input_format == "auto" else job.input_format,
+        key_column=job.key_column,
+        caption_column=job.caption_column,
+        images={name.lower() for name in job.images},
+        drop={name.lower() for name in job.drop},
+        limit_names=True,
+    )
 
 
 def read_shard(job: Job, file: InputFile, attempt: Attempt) -> Iterator[Sample]:
-    def on_cut(detail: str) -> None:
-        attempt.stats.count(cut_short=1)
-        log.warning("%s: %s, which are kept.", attempt.shard.name, detail)
+    shard, stats = attempt.shard, attempt.stats
 
-    options = ReadOptions(round(job.max_member_mb * 1e6), job.allow_truncated, on_cut)
-    return read_samples(file, options)
+    def on_cut(detail: str) -> None:
+        stats.count(cut_short=1)
+        log.warning("%s: %s, which are kept.", shard.name, detail)
+
+    options = replace(
+        read_options(job),
+        on_cut=on_cut,
+        on_columns=lambda names, captions: stats.count(unclear_caption=int(bool(captions))),
+    )
+    may_warn = job.input_format != "parquet" and not job.images
+    try:
+        for sample in read_samples(file, options):
+            if may_warn and (images := _merged_images(sample)):
+                may_warn = False
+                _warn_of_dotted_names(shard.name, sample.key, images)
+            yield sample
+    except ShardError as error:
+        storage = Storage(job.storage_options.get("input"))
+        if error.reason != "empty_shard" or not is_declared_empty(shard.file.url, storage):
+            raise
+
+
+def warn_of_unmatched_names(job: Job, files: Sequence[Entry], storage: Storage) -> None:
+    """A mistyped name would be fixed in the recipe by the first finished shard."""
+    options, seen, samples = read_options(job), set[str](), 0
+    if not (wanted := {*options.images, *options.drop}):
+        return
+    options = replace(options, on_columns=lambda names, _: seen.update(map(str.lower, names)))
+    for entry in files[:FIRST_SHARDS]:
+        # The run itself reports a shard that cannot be read.
+        with suppress(ShardError, StorageError), InputFile.open(storage, entry) as file:
+            # With `drop`, a reader may pass over a dropped field without showing it.
+            for sample in islice(read_samples(file, replace(options, drop=())), FIRST_SAMPLES):
+                samples += 1
+                seen.update(map(str.lower, (*sample.fields, *sample.unread)))
+                if wanted <= seen:
+                    return
+    for flag, names in (("--images", options.images), ("--drop", options.drop)):
+        if samples and (unmatched := sorted(set(names) - seen)):
+            log.warning(
+                "%s %s matches nothing in the first %s, which have %s. The option cannot change "
+                "once a shard is finished, so stop now if it is mistyped.",
+                flag,
+                ",".join(unmatched),
+                counted(samples, "sample"),
+                some(sorted(seen), 12),
+            )
+
+
+def _merged_images(sample: Sample) -> list[str]:
+    if len(sample.fields) < MERGED_IMAGES or not all("." in name for name in sample.fields):
+        return []
+    images = [name for name in sample.fields if is_image_field(name, codecs=True)]
+    return images if len(images) >= MERGED_IMAGES else []
+
+
+def _warn_of_dotted_names(shard: str, key: str, images: Sequence[str]) -> None:
+    log.warning(
+        "%s: %s form one sample, because a key ends at the first dot of a file's name. If they "
+        "are separate samples, make the shards from the folder with `shardtok ingest`.",
+        shard,
+        some([f"{key}.{name}" for name in images], 2),
+    )

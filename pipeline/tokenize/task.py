@@ -19,7 +19,7 @@ from pipeline.output.summary import Summary
 from pipeline.storage import Storage
 from pipeline.tokenize.encoders import encoder_for_job, with_default_view
 from pipeline.tokenize.preprocess import make_filters
-from pipeline.tokenize.reading import find_shards, settle
+from pipeline.tokenize.reading import find_shards, settle, settle_format, warn_of_unmatched_names
 from pipeline.tokenize.worker import open_worker
 
 if TYPE_CHECKING:
@@ -47,6 +47,9 @@ def tokenize_task(job: Job, encoder: EncoderSpec | None = None, read_weights: bo
     stored = find_manifest(output)
     job = settle(job, stored)
     inputs = find_shards(job, input_storage)
+    job = settle_format(job, inputs)
+    if stored is None:
+        warn_of_unmatched_names(job, inputs.files, input_storage)
     encoder, clip = encoder or encoder_for_job(job), _locate_clip(job)
     job = with_default_view(job, encoder)
     located: dict[str, EncoderSpec | ClipSource] = {"model": encoder}

@@ -20,6 +20,7 @@ from pipeline.resources import Resources
 from pipeline.shards.sample import InputFile
 from pipeline.shards.write import ShardWriter
 from pipeline.tokenize.batching import DeviceQueue, batch_within, encode_by_shape
+from pipeline.tokenize.counting import count_dropped, count_fields
 from pipeline.tokenize.decoding import Decoders
 from pipeline.tokenize.preprocess import LeftOut, Prepared, Preprocessor
 from pipeline.tokenize.probe import encode_probe
@@ -133,9 +134,10 @@ class TokenizeWorker:
                 stats.histograms["grids"]["{}x{}".format(*ids.shape[-2:])] += 1
             fields |= sample.fields
             tar.add(sample.key, fields)
-            stats.histograms["fields"][",".join(sorted(map(str.lower, fields)))] += 1
+            count_fields(stats, sample.key, fields)
+            count_dropped(stats, sample.dropped)
             stats.count(written=1, images=len(sample.images), tokens=sample.tokens)
-            stats.count(several_pages=sample.several_pages)
+            stats.count(several_pages=sample.several_pages, text_only=int(not sample.images))
 
 
 def _record_left_out(
@@ -153,7 +155,7 @@ def _record_left_out(
 
 def _check_skipped_share(stats: ShardStats, max_skipped: float) -> None:
     skipped, total = stats.counts["skipped"], stats.samples_done
-    if skipped < total and skipped / total <= max_skipped:
+    if not total or (skipped < total and skipped / total <= max_skipped):
         return
     example = max(stats.skipped, key=lambda row: stats.counts["skipped:" + row["reason"]])
     share = f", over --max-skipped {max_skipped:g}" if skipped < total else ""

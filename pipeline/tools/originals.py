@@ -11,6 +11,7 @@ from pipeline.errors import NotFoundError, ReplacedError, ShardError
 from pipeline.images.decode import ImageLimits, decode_image
 from pipeline.images.views import parse_views
 from pipeline.output.codec import StoredGrid
+from pipeline.output.manifest import Manifest
 from pipeline.output.state import OutputState
 from pipeline.shards.formats import read_samples
 from pipeline.shards.sample import InputFile, ReadOptions, Sample
@@ -18,7 +19,20 @@ from pipeline.storage import Storage, join
 
 _NO_LIMITS = ImageLimits(1 << 62, math.inf, allow_truncated=True)
 """For images that have passed the limits of their run, whatever those were."""
-_READ_ANYTHING = ReadOptions(max_member_bytes=2 << 30, allow_truncated=True)
+
+
+def read_options_of(manifest: Manifest) -> ReadOptions:
+    """Gives the samples that the output's runs read, whatever their limits were."""
+    recipe = manifest.recipe
+    return ReadOptions(
+        max_member_bytes=2 << 30,
+        allow_truncated=True,
+        format=recipe.get("input_format", "tar"),
+        key_column=recipe.get("key_column"),
+        caption_column=recipe.get("caption_column"),
+        images=recipe.get("images", ()),
+        drop=recipe.get("drop", ()),
+    )
 
 
 def find_originals(
@@ -45,13 +59,15 @@ def find_originals(
         )
     if not is_same:
         raise ReplacedError(f"{url} has changed since it was tokenized")
-    wanted = set(keys)
+    wanted, position = set(keys), 0
     with InputFile.open(inputs, file) as opened:
-        for sample in read_samples(opened, _READ_ANYTHING):
+        for sample in read_samples(opened, read_options_of(state.manifest)):
             if sample.key in wanted:
                 wanted.remove(sample.key)
                 yield sample
-            if not wanted or opened.stream.tell() > most_bytes:
+            # A Parquet file is read a row group at a time, and what was fetched is searched.
+            before, position = position, opened.stream.tell()
+            if not wanted or most_bytes < before < position:
                 return
     raise ShardError("missing_sample", f"{url} has no sample {min(wanted)}")
 
@@ -59,4 +75,4 @@ def find_originals(
 def pixels_of(grid: StoredGrid, image: bytes, patch_size: int) -> np.ndarray:
     """What the encoder saw when it made this grid from this image file."""
     (view,) = parse_views([grid.view])
-    return view.apply(decode_image(image, _NO_LIMITS), patch_size)[0]
+    return view.apply(decode_image(image, _NO_LIMITS, grid.page), patch_size)[0]

@@ -21,6 +21,7 @@ from pipeline.wording import some
 
 CELLS_TO_JUDGE = 32
 """Of a binary column, to see whether it holds images."""
+_IMAGE_HEADINGS = {"image", "images", "img", "imagebytes"}
 _OTHER_MEDIA = {"Audio", "Video", "Pdf", "Nifti"}
 """`datasets` stores these in the same struct as an image."""
 
@@ -91,6 +92,8 @@ def _holds_images(file: ParquetFile, column: pa.Field, options: ReadOptions) -> 
         # A column of paths alone is written with bytes of the type null.
         is_file = is_file and (_is_binary(held := kind.field("bytes").type) or held == pa.null())
         return is_file and (is_named or not _is_other_media(file.schema, column.name))
+    if kind == pa.null():  # The type that a writer infers where no row of the file has an image.
+        return is_named or fold_heading(column.name) in _IMAGE_HEADINGS
     if not _is_binary(kind):
         return False
     if is_named or is_image_field(column.name, codecs=True):
@@ -98,7 +101,7 @@ def _holds_images(file: ParquetFile, column: pa.Field, options: ReadOptions) -> 
     cells = islice(_beginnings(file, column), CELLS_TO_JUDGE)
     found = [SIGNATURES.match(cell) for cell in cells]
     if not found:
-        return fold_heading(column.name) in ("image", "images", "img", "imagebytes")
+        return fold_heading(column.name) in _IMAGE_HEADINGS
     # One hash in 30,000 starts with a signature of two bytes, such as a BMP's.
     return all(found) or any(match and len(match[0]) > 2 for match in found)
 
@@ -153,7 +156,9 @@ def _find_key(schema: pa.Schema, asked: str | None) -> str | None:
 
 
 def _named(schema: pa.Schema, asked: str, flag: str) -> pa.Field:
-    found = [schema.names.index(asked)] if asked in schema.names else matching(schema.names, asked, ())
+    found = (
+        [schema.names.index(asked)] if asked in schema.names else matching(schema.names, asked, ())
+    )
     if len(found) != 1:
         cause = f"the file has no column {asked}"
         raise _refusal("missing_column", schema, cause, f"name one of them with {flag}")

@@ -63,7 +63,9 @@ class ParquetFile:
         """Where a row group starts and ends in the file. Refuses one that is over the limit."""
         spans = []
         for chunk in self._chunks(group):
-            start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
+            start = min(
+                filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0
+            )
             spans.append((start, start + chunk.total_compressed_size))
         start, end = min(start for start, _ in spans), max(end for _, end in spans)
         if not 0 <= start <= end <= self._size:
@@ -172,5 +174,9 @@ def _without_footer(head: bytes) -> ShardError:
         detail = "the Parquet file is cut short, and no row can be read without its footer"
         return ShardError("truncated_shard", f"{detail}; {_AGAIN}")
     if head.startswith(b"version https://git-lfs"):
-        return ShardError("not_parquet", "the file is a Git LFS pointer; fetch it with git lfs pull")
-    return ShardError("not_parquet", f"the file starts with {head!r}, so it is no Parquet; {_AGAIN}")
+        return ShardError(
+            "not_parquet", "the file is a Git LFS pointer; fetch it with git lfs pull"
+        )
+    return ShardError(
+        "not_parquet", f"the file starts with {head!r}, so it is no Parquet; {_AGAIN}"
+    )

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.errors import SampleError, ShardError
+from pipeline.errors import SampleError
 from pipeline.images.containers import SIGNATURES
 from pipeline.shards.parquet.columns import assign_roles, is_list, is_text
 from pipeline.shards.parquet.file import ParquetFile
@@ -31,16 +31,16 @@ _NOT_IN_A_FIELD = re.compile(r"[/\0]")
 
 
 def read_samples(file: InputFile, options: ReadOptions) -> Iterator[Sample]:
-    rows = Rows(file, options)
-    for group in range(len(rows.file.group_rows)):
-        yield from rows.of_group(group)
+    parquet = ParquetFile(file, options.max_member_bytes)
+    if any(parquet.group_rows):  # A whole file without rows is an empty partition, and no fault.
+        rows = Rows(parquet, options)
+        for group in range(len(parquet.group_rows)):
+            yield from rows.of_group(group)
 
 
 class Rows:
-    def __init__(self, file: InputFile, options: ReadOptions) -> None:
-        self.file = ParquetFile(file, options.max_member_bytes)
-        if not self.file.metadata.num_rows:
-            raise ShardError("empty_shard", "the Parquet file has no rows")
+    def __init__(self, file: ParquetFile, options: ReadOptions) -> None:
+        self.file = file
         for group, count in enumerate(self.file.group_rows):
             if count:  # A refusal should come before any image is encoded.
                 self.file.span(group)
@@ -48,7 +48,9 @@ class Rows:
         self._first_rows = [0, *accumulate(self.file.group_rows)]
         self._keys: set[str] = set()
         kinds = {name: self.file.schema.field(name).type for name in self._roles.others}
-        self._text_lists = [n for n, kind in kinds.items() if is_list(kind) and is_text(kind.value_type)]
+        self._text_lists = [
+            n for n, kind in kinds.items() if is_list(kind) and is_text(kind.value_type)
+        ]
 
     def of_group(self, group: int) -> Iterator[Sample]:
         names, number = self._roles.names, self._first_rows[group]
@@ -60,7 +62,11 @@ class Rows:
 
     def _cells(self, array: pa.Array, name: str) -> list[Any]:
         roles = self._roles
-        if name in roles.captions and name not in (*roles.others, roles.key) and is_text(array.type):
+        if (
+            name in roles.captions
+            and name not in (*roles.others, roles.key)
+            and is_text(array.type)
+        ):
             array = array.cast(pa.large_binary())  # As in a tar, a caption's bytes are only copied.
         return cells_of(array, name)
 
