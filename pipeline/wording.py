@@ -14,6 +14,11 @@ def some(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
+def one_line(text: str) -> str:
+    """A key or a file's name may hold a line break, which must not begin a line of ours."""
+    return text.replace("\n", "\\n")
+
+
 def rounded(number: float) -> str:
     """Three significant digits, or the whole number if it has more."""
     if number >= 100:

@@ -6,14 +6,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from pipeline.cli.printing import say
+from pipeline.images.formats.reader import CODECS_ADVICE
 from pipeline.output.summary import Summary
-from pipeline.wording import counted, duration
+from pipeline.wording import counted, duration, one_line
 
 FREQUENT_OVERFLOW = 0.01
 
 _NOTES = {
     "no_caption": ("sample", "without a caption, kept without a score"),
     "several_pages": ("TIFF file", "with several pages, of which the first was taken"),
+    "text_only": ("sample", "kept without an image"),
+    "unclear_caption": (
+        "shard",
+        "had several columns that could be the caption. All went into the field json; "
+        "--caption-column names the one for txt",
+    ),
     "cut_short": ("shard", "cut short, of which the whole samples before the cut were kept"),
     "widened": ("image", "overflowed the half type, and went again in float32"),
     "splits": ("split", "of a batch for lack of memory; a lower --token-budget avoids that"),
@@ -34,13 +41,14 @@ def summary_lines(summary: Summary) -> Iterator[str]:
         ("tokens", [f"{summary.tokens:,}"]),
         ("failed", _failures(summary)),
         ("skipped", _skips(summary)),
+        ("dropped", _drops(summary)),
         ("filtered", [_listed(summary.reasons("filtered"))]),
         ("time", _time(summary)),
         ("note", _notes(summary)),
         ("warning", _warnings(summary)),
     ):
         for number, line in enumerate(filter(None, lines)):
-            yield f"{'' if number else label:<10}{line}"
+            yield f"{'' if number else label:<10}{one_line(line)}"
 
 
 def _listed(counts: Mapping[str, int]) -> str:
@@ -70,6 +78,11 @@ def _skips(summary: Summary) -> Iterator[str]:
         row = summary.skip_examples.get(reason)
         example = f", such as {row['key']} in {row['shard']}: {row['detail']}" if row else ""
         yield f"{count:,} {reason}{example}"
+
+
+def _drops(summary: Summary) -> Iterator[str]:
+    if count := summary.counts["dropped_images"]:
+        yield f"{counted(count, 'image')} of written samples: {_listed(summary.reasons('dropped'))}"
 
 
 def _time(summary: Summary) -> Iterator[str]:
@@ -110,6 +123,16 @@ def _warnings(summary: Summary) -> Iterator[str]:
     if summary.counts["widened"] > FREQUENT_OVERFLOW * summary.counts["images"]:
         wider = "bf16" if "fp16" in summary.settings.get("precision", {}) else "fp32"
         yield f"Overflows are frequent, and slow. Pass --precision {wider}."
+    if summary.counts["filtered"] and not summary.counts["written"]:
+        yield "Every readable sample was filtered, so the output is empty. Check the filters."
+    if count := summary.counts["needs_codecs"]:
+        yield f"{counted(count, 'image')} in HEIC or JPEG XL could not be read; {CODECS_ADVICE}."
+    if count := summary.counts["long_names"]:
+        yield (
+            f"{counted(count, 'sample')} had a member whose name is over 100 bytes or is not UTF-8. "
+            "wids cannot read such names in any tar, and mixes samples up; webdataset and "
+            "TokenDataset read them."
+        )
     if len(summary.field_sets) > 1:
         yield (
             f"Samples differ in their fields ({' | '.join(summary.field_sets[:3])}). "

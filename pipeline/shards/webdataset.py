@@ -23,7 +23,8 @@ from pipeline.shards.tar import Member, TarReader, UnfilledError
 log = logging.getLogger(__name__)
 
 SHARD_SUFFIX = re.compile(r"\.(tgz|tar(\.(gz|bz2|xz|zst))?)$", re.IGNORECASE)
-_METADATA_FILE = re.compile(r"__[^/]*__")
+_METADATA = re.compile(r"__[^/]*__")
+MOST_KEYS_ASIDE, MOST_BYTES_ASIDE = 16, 64 << 10
 _REMEDIES = {
     "hard link": "with --hard-dereference",
     "symbolic link": "with --dereference",
@@ -34,7 +35,7 @@ _REMEDIES = {
 def split_name(name: str) -> tuple[str, str] | None:
     """A member's key and field, or None for a name that belongs to no sample."""
     stem, dot, field = name.rpartition("/")[2].partition(".")
-    if not stem or not dot or _METADATA_FILE.fullmatch(name):
+    if not stem or not dot or _METADATA.fullmatch(name):
         return None
     return name[: -len(field) - 1], field
 
@@ -77,6 +78,12 @@ def _describe_cut(cut: EOFError, position: int, samples: int) -> str:
 
 def _identity(key: str) -> str:
     return key.removeprefix("./")
+
+
+def _may_lie_inside_another(member: Member) -> bool:
+    """Links and the small files of a folder such as `__meta__/` do not part a sample."""
+    is_metadata = bool(_METADATA.fullmatch(member.name.partition("/")[0]))
+    return member.kind.endswith("link") or (is_metadata and member.size <= MOST_BYTES_ASIDE)
 
 
 class _Draft:
@@ -153,8 +160,7 @@ class _Groups:
     def __init__(self, options: ReadOptions) -> None:
         self._options = options
         self._current: _Draft | None = None
-        # Links of the next key. One may also lie inside a sample, and does not part it.
-        self._links: _Draft | None = None
+        self._aside: dict[str, _Draft] = {}
         self._seen: dict[str, frozenset[str]] = {}
         self._shared: dict[frozenset[str], frozenset[str]] = {}
         self._last_names: frozenset[str] | None = None
@@ -170,14 +176,14 @@ class _Groups:
     def add(self, key: str, field: str, member: Member, tar: TarReader) -> Iterator[Sample]:
         identity, draft = _identity(key), self._current
         if draft is None or draft.identity != identity:
-            draft = self._links
-            if draft is None or draft.identity != identity:
-                if self._links:
-                    yield from self._close_drafts()
-                draft = self._links = _Draft(key, self._options)
-            if not member.kind.endswith("link"):
-                yield from self._close(self._current)
-                self._current, self._links = draft, None
+            if identity not in self._aside and len(self._aside) == MOST_KEYS_ASIDE:
+                yield from self._close_drafts()
+            draft = self._aside.pop(identity, None) or _Draft(key, self._options)
+            if _may_lie_inside_another(member):
+                self._aside[identity] = draft
+            else:
+                yield from self._close_drafts()
+                self._current = draft
         draft.add(field, member, tar)
 
     def finish(self) -> Iterator[Sample]:
@@ -186,13 +192,11 @@ class _Groups:
         yield from self._only_dropped.values()
 
     def _close_drafts(self) -> Iterator[Sample]:
-        yield from self._close(self._current)
-        yield from self._close(self._links)
-        self._current = self._links = None
+        for draft in filter(None, (self._current, *self._aside.values())):
+            yield from self._close(draft)
+        self._current, self._aside = None, {}
 
-    def _close(self, draft: _Draft | None) -> Iterator[Sample]:
-        if draft is None:
-            return
+    def _close(self, draft: _Draft) -> Iterator[Sample]:
         names, sample = frozenset(draft.names), draft.sample()
         earlier = self._seen.get(draft.identity)
         if earlier is not None and not draft.has_file:

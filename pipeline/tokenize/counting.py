@@ -1,4 +1,4 @@
-"""What a written sample adds to its receipt, for the summary's notes and warnings."""
+"""What a sample adds to its receipt, for the summary's notes and warnings."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 
 from pipeline.errors import SampleError
 from pipeline.execution.stats import ShardStats
+from pipeline.images.formats.reader import CODECS_ADVICE
 from pipeline.shards.write import fits_plain_header
 
 MOST_FIELD_SETS, MOST_FIELD_SET_LENGTH = 32, 1000
@@ -25,3 +26,8 @@ def count_fields(stats: ShardStats, key: str, fields: Collection[str]) -> None:
 def count_dropped(stats: ShardStats, dropped: Mapping[str, SampleError]) -> None:
     for error in dropped.values():
         stats.counts.update(("dropped_images", f"dropped:{error.reason}"))
+        count_missing_codec(stats, error)
+
+
+def count_missing_codec(stats: ShardStats, error: SampleError) -> None:
+    stats.count(needs_codecs=int(error.detail.endswith(CODECS_ADVICE)))

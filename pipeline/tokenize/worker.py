@@ -20,7 +20,7 @@ from pipeline.resources import Resources
 from pipeline.shards.sample import InputFile
 from pipeline.shards.write import ShardWriter
 from pipeline.tokenize.batching import DeviceQueue, batch_within, encode_by_shape
-from pipeline.tokenize.counting import count_dropped, count_fields
+from pipeline.tokenize.counting import count_dropped, count_fields, count_missing_codec
 from pipeline.tokenize.decoding import Decoders
 from pipeline.tokenize.preprocess import LeftOut, Prepared, Preprocessor
 from pipeline.tokenize.probe import encode_probe
@@ -149,6 +149,7 @@ def _record_left_out(
             yield result
         elif isinstance(result.cause, SampleError):
             stats.skip(result.key, result.cause)
+            count_missing_codec(stats, result.cause)
         else:
             stats.filter(result.key, result.cause)
 

@@ -72,10 +72,12 @@ def test_a_cut_anywhere_fails_the_shard():
         assert attempt(TAR[:cut])[1] == ("truncated_shard" if cut >= 108 else "not_a_tar")
 
 
-def test_an_allowed_cut_keeps_the_samples_that_another_key_has_followed():
+def test_an_allowed_cut_keeps_the_samples_that_are_known_to_be_whole():
+    """Another key has followed them, or the tar ends after the fields of the sample before."""
+    ends = [TAR.index(sample.fields["jpg"]) + 2048 for sample in SAMPLES]
     followed_at = [TAR.index(sample.fields["jpg"]) for sample in SAMPLES[1:]]
     for cut in range(128, END_MARKER + 512, 128):
-        whole = sum(cut >= place for place in followed_at)
+        whole = sum(cut >= place for place in followed_at) + (cut in ends[1:])
         samples, reason, cuts = attempt(TAR[:cut], allow_truncated=True)
         assert samples == SAMPLES[:whole]
         assert (reason, len(cuts)) == ((None, 1) if whole else ("truncated_shard", 0))

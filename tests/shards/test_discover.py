@@ -128,7 +128,7 @@ def test_other_peoples_statistics_hold_no_shard_back(folder):
     [
         ("/absent", "matches no shard"),
         ("/00009.tar", "matches no shard"),
-        ("/*.parquet", "matches no shard"),
+        ("/*.zip", "matches no shard"),
         ("/{00007..00009}.tar", "matches no shard"),
         ("/{00000..00002.tar", "brace"),
     ],

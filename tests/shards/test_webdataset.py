@@ -101,25 +101,39 @@ def test_global_headers_and_sizes_in_base_256_are_read():
 
 
 def test_what_belongs_to_no_sample_is_ignored_even_inside_one():
-    noise = ["._a.jpg", "d/._a.jpg", "d/.DS_Store", "README", "v1.0/README", "__meta__/a.txt"]
-    noise += [("a.d", tarfile.DIRTYPE), ("c.jpg", tarfile.SYMTYPE), ("a.p", tarfile.FIFOTYPE)]
+    noise = ["._a.jpg", "d/._a.jpg", "d/.DS_Store", "README", "v1.0/README", "__a.txt__"]
+    noise += [("a.d", tarfile.DIRTYPE), ("a.p", tarfile.FIFOTYPE)]
     assert read(archive(["a.jpg", *noise, "a.txt"])) == read(archive(["a.jpg", "a.txt"]))
 
 
-def test_links_are_ignored_but_a_sample_never_loses_a_field_to_a_hard_link_in_silence(caplog):
+def test_every_sample_with_a_link_in_place_of_a_file_is_accounted_for():
     links = [("b.txt", tarfile.LNKTYPE), ("c.jpg", tarfile.LNKTYPE), ("d.jpg", tarfile.SYMTYPE)]
     links += [("e.cls", tarfile.LNKTYPE)]
     assert outline(archive(["a.jpg", "a.txt", "b.jpg", *links, "e.jpg"])) == [
         ("a", None),
         ("b", ("unreadable_member", "txt")),
+        ("c", ("unreadable_member", "jpg")),
+        ("d", ("unreadable_member", "jpg")),
         ("e", ("unreadable_member", "cls")),
     ]
-    assert "links in a shard: 4" in caplog.text
 
 
-def test_a_link_of_another_key_does_not_part_a_sample():
-    data = archive(["a.jpg", ("z.jpg", tarfile.LNKTYPE), "a.txt"])
-    assert read(data) == read(archive(["a.jpg", "a.txt"]))
+def test_a_symbolic_link_beside_a_samples_files_is_ignored_with_a_warning(caplog):
+    assert outline(archive(["a.jpg", ("a.png", tarfile.SYMTYPE)])) == [("a", None)]
+    assert "shard.tar: ignored 1 link" in caplog.text
+
+
+def test_links_and_metadata_of_other_keys_do_not_part_a_sample():
+    others = [("y.jpg", tarfile.SYMTYPE), "__meta__/a.txt", ("z.jpg", tarfile.LNKTYPE)]
+    first, *rest = read(archive(["a.jpg", *others, "a.txt"]))
+    assert [first] == read(archive(["a.jpg", "a.txt"]))
+    assert [sample.key for sample in rest] == ["y", "__meta__/a", "z"]
+
+
+def test_samples_under_an_underscored_folder_keep_their_order():
+    keys = ["a", *(f"__background__/{number}" for number in range(40)), "b"]
+    samples = read(archive([f"{key}.{field}" for key in keys for field in ("jpg", "txt")]))
+    assert [(each.key, *each.fields) for each in samples] == [(key, "jpg", "txt") for key in keys]
 
 
 @pytest.mark.parametrize("again", ["a.txt", "a.TXT", "./a.txt"])

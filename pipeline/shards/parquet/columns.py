@@ -107,10 +107,10 @@ def _holds_images(file: ParquetFile, column: pa.Field, options: ReadOptions) -> 
 
 
 def _is_other_media(schema: pa.Schema, name: str) -> bool:
-    with suppress(KeyError, IndexError, TypeError, ValueError, RecursionError):
+    with suppress(LookupError, AttributeError, TypeError, ValueError, RecursionError):
         feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][name]
         feature = feature[0] if isinstance(feature, list) else feature
-        return (feature["feature"] if "feature" in feature else feature)["_type"] in _OTHER_MEDIA
+        return feature.get("feature", feature)["_type"] in _OTHER_MEDIA
     return False
 
 

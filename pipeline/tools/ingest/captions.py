@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
+from pipeline.shards.headings import fold_heading
 from pipeline.text import NotTextError, decode_text
 from pipeline.tools.ingest.columns import (
     CaptionError,
@@ -18,7 +19,6 @@ from pipeline.tools.ingest.columns import (
     check_text_size,
     choose_captions,
     choose_columns,
-    fold_heading,
     image_name,
     names_an_image,
 )
