@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.tools.ingest.columns import CaptionError, check_text_size
 from pipeline.shards.headings import fold_heading
+from pipeline.tools.ingest.columns import CaptionError, check_text_size
 from pipeline.tools.ingest.options import IngestOptions
 
 TURN_KEYS = ("conversations", "messages")

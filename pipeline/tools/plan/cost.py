@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from pipeline.errors import SampleError
-from pipeline.images.containers import find_format, webp_size
+from pipeline.images.containers import find_format, is_tiff, webp_size
 from pipeline.images.decode import ImageLimits, read_header
 from pipeline.job.options import Job
 from pipeline.model.spec import EncoderSpec
@@ -32,20 +32,40 @@ class CostModel:
         self._clip_members = [32 + 48 * len(job.clip_labels), *embeddings] if job.clip else []
 
     def cost_of(self, key: str, fields: Mapping[str, FieldHead]) -> Mapping[str, float]:
+        data, unread = dict.fromkeys(fields, b""), {}
+        for name, field in fields.items():
+            if field.size > self._job.max_member_mb * 1e6:
+                del data[name]
+                unread[name] = SampleError("too_large", "see --max-member-mb")
+            elif self._job.pages == "all" and is_tiff(field.head):
+                data[name] = field.read(MOST_READ)
+        return self._cost_or_skip(Sample(key, data, unread=unread), fields)
+
+    def cost_of_sample(self, sample: Sample) -> Mapping[str, float]:
+        heads = {name: FieldHead.of(data) for name, data in sample.fields.items()}
+        return self._cost_or_skip(sample, heads)
+
+    def _cost_or_skip(self, sample: Sample, fields: Mapping[str, FieldHead]) -> Mapping[str, float]:
         try:
-            return self._cost_of(key, fields)
+            return self._cost_of(sample, fields)
         except SampleError:
             return {"skipped": 1}
 
-    def _cost_of(self, key: str, fields: Mapping[str, FieldHead]) -> Mapping[str, float]:
-        patch_size = self._spec.patch_size
-        plan = self._rules.members_of(Sample(key, dict.fromkeys(fields, b"")))
-        if max(field.size for field in fields.values()) > self._job.max_member_mb * 1e6:
-            return {"skipped": 1}
+    def _cost_of(self, sample: Sample, fields: Mapping[str, FieldHead]) -> Mapping[str, float]:
+        patch_size, limits = self._spec.patch_size, self._size_filter.limits
+        plan = self._rules.members_of(sample)
         sums = Counter(samples=1)
         members = [fields[name].size for name in plan.copied]
         for image in plan.images:
-            size = _image_size(fields[image.source], self._size_filter.limits)
+            try:
+                if image.page:
+                    size = read_header(sample.fields[image.source], limits, image.page).size
+                else:
+                    size = _image_size(fields[image.source], limits)
+            except SampleError:
+                if self._job.bad_image == "drop":
+                    continue
+                raise
             if self._size_filter.reason_for(size):
                 return {"filtered": 1}
             scale = 0.0
@@ -58,6 +78,8 @@ class CostModel:
                 scale = max(scale, geometry.scaled_size[0] / size[0])
             sums.update(images=1, enlarged=int(scale >= ENLARGED))
             members += self._clip_members
+        if not sums["images"] and not (self._job.keep_text_only and members):
+            return {"skipped": 1}
         sums["output_bytes"] = sum(BLOCK + size + -size % BLOCK for size in members)
         return sums
 

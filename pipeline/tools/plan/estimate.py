@@ -49,7 +49,7 @@ LEAST_WINDOW = 1 << 19
 """For a shard whose first samples are far smaller than its later ones."""
 MOST_READ_AHEAD = 4096
 """Samples that a decompressor is believed to hold at most."""
-_UNREADABLE = ShardError, NotFoundError, RefusedError, ReplacedError
+UNREADABLE = ShardError, NotFoundError, RefusedError, ReplacedError
 
 
 @dataclass
@@ -87,7 +87,7 @@ def estimate_totals(
                 else:
                     most = effort.streamed_samples // sharers, effort.streamed_bytes // sharers
                     _read_beginning(file, cost_of, *most, totals)
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             return Totals(unreadable={shard.name: str(error).rstrip(".")})
         return totals
 
@@ -107,7 +107,7 @@ def _is_seekable(shard: Shard, storage: Storage) -> bool:
     try:
         with storage.open(shard.file) as stream:
             return is_plain_tar(RangeReader(stream, min(shard.file.size, BLOCK)).read(BLOCK))
-    except _UNREADABLE:
+    except UNREADABLE:
         return False
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import TypedDict, cast
 
 from pipeline.errors import StorageError, UsageError
 from pipeline.execution.listings import take_listings
@@ -16,7 +16,9 @@ from pipeline.model.families import locate_encoder
 from pipeline.output.manifest import find_manifest
 from pipeline.output.records import from_mapping
 from pipeline.output.summary import summarize
-from pipeline.shards.sample import ReadOptions
+from pipeline.shards.naming import Shard
+from pipeline.storage import Storage
+from pipeline.tokenize.reading import read_options
 from pipeline.tokenize.task import tokenize_task
 from pipeline.tools.plan.borders import border_share
 from pipeline.tools.plan.checksums import compare_checksums
@@ -94,9 +96,10 @@ def plan(
     spec = locate_encoder(job.model)
     task = tokenize_task(job, spec, read_weights=False)
     listings, unsure = compare_checksums(take_listings(task), task.input_storage)
-    work, cost_of = make_plan(listings, job), CostModel(job, spec).cost_of
+    job = cast(Job, task.options)  # with what the output and the inputs have decided
+    work = make_plan(listings, job)
     try:
-        totals = estimate_totals(work.todo, task.input_storage, cost_of, Effort())
+        totals = _estimate(job, work.todo, task.input_storage, CostModel(job, spec))
     except StorageError as error:
         raise UsageError(f"bad --input: {error}") from None
     sums, passing = totals.sums, _passing_share(work)
@@ -121,7 +124,7 @@ def plan(
         rate_source=rate.source,
         rate_is_measured=rate.is_measured,
         enlarged_share=sums["enlarged"] / (sums["images"] or 1),
-        border_share=border_share(work.todo, task.input_storage, ReadOptions()),
+        border_share=border_share(work.todo, task.input_storage, read_options(job)),
         samples_read=totals.samples_read,
         shards_read=totals.shards_read,
     )
@@ -136,6 +139,14 @@ def plan(
         ],
     }
     return from_mapping(Forecast, summarize(work.state).as_json() | own)
+
+
+def _estimate(job: Job, shards: Sequence[Shard], storage: Storage, costs: CostModel) -> Totals:
+    if job.input_format != "parquet":
+        return estimate_totals(shards, storage, costs.cost_of, Effort())
+    from pipeline.tools.plan.footers import estimate_rows
+
+    return estimate_rows(shards, storage, read_options(job), costs.cost_of_sample, Effort())
 
 
 def _passing_share(plan: Plan) -> float:

@@ -110,7 +110,7 @@ def sample_heads(file: RangeReader, header: int) -> Iterator[SampleHead]:
             fields = {}
         key, last_header = parts[0], member.offset_data - BLOCK
         read = partial(_read_start, file, member)
-        head = read(HEAD_BYTES) if is_image_field(parts[1]) else b""
+        head = read(HEAD_BYTES) if is_image_field(parts[1], codecs=True) else b""
         fields[parts[1]] = FieldHead(member.size, head, read)
     if fields:
         yield SampleHead(key, fields, last_header)
