@@ -129,8 +129,8 @@ def _warnings(summary: Summary) -> Iterator[str]:
         yield f"{counted(count, 'image')} in HEIC or JPEG XL could not be read; {CODECS_ADVICE}."
     if count := summary.counts["long_names"]:
         yield (
-            f"{counted(count, 'sample')} had a member whose name is over 100 bytes or is not UTF-8. "
-            "wids cannot read such names in any tar, and mixes samples up; webdataset and "
+            f"{counted(count, 'sample')} had a member whose name is over 100 bytes or is not "
+            "UTF-8. wids cannot read such names in any tar, and mixes samples up; webdataset and "
             "TokenDataset read them."
         )
     if len(summary.field_sets) > 1:

@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import random
+import tarfile
 
 import pytest
 from hypothesis import given, settings
@@ -74,7 +75,8 @@ def test_a_cut_anywhere_fails_the_shard():
 
 def test_an_allowed_cut_keeps_the_samples_that_are_known_to_be_whole():
     """Another key has followed them, or the tar ends after the fields of the sample before."""
-    ends = [TAR.index(sample.fields["jpg"]) + 2048 for sample in SAMPLES]
+    with tarfile.open(fileobj=io.BytesIO(TAR)) as tar:
+        ends = [member.offset_data + 512 for member in tar if member.name.endswith(".txt")]
     followed_at = [TAR.index(sample.fields["jpg"]) for sample in SAMPLES[1:]]
     for cut in range(128, END_MARKER + 512, 128):
         whole = sum(cut >= place for place in followed_at) + (cut in ends[1:])

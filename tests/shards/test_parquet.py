@@ -147,7 +147,7 @@ def test_a_row_group_over_the_limit_is_refused_before_any_row(monkeypatch):
 
 
 def test_a_file_is_fetched_once_for_its_rows_and_its_checksum():
-    data, sizes = parquet(captioned(range(40)), row_group_size=8), []
+    data, sizes = parquet(captioned(range(40)), row_group_size=8, write_statistics=False), []
     stream = ChecksumStream(io.BytesIO(data), lambda size, seconds: sizes.append(size))
     assert len(read(data, stream)) == 40
     stream.sha256()

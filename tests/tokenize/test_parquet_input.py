@@ -115,6 +115,7 @@ def test_plan_report_and_verify_read_the_rows_as_the_run_did(tiny_model, tmp_pat
     ]
     verified = shardtok_here("verify", out, "--recompute", 3, "--json")
     assert verified.returncode == 0, verified.stderr
-    assert verified.json["recomputed"]["equal_tokens"] == summary["tokens"]
+    again = verified.json["recompute"]
+    assert (again["tokens"], again["agreement"]) == (summary["tokens"], 1)
     assert shardtok_here("report", out, "--html", tmp_path / "report.html").returncode == 0
     assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 2
