@@ -65,7 +65,7 @@ def _as_json(verdict: Verdict, repaired: bool) -> dict[str, Any]:
 
 def _print(verdict: Verdict, repaired: bool) -> None:
     from pipeline.output.kinds import KINDS
-    from pipeline.output.writer import DAMAGED
+    from pipeline.output.layout import DAMAGED
 
     state, faults = verdict.state, verdict.faults
     command = f"`shardtok {KINDS[state.manifest.kind].command}`"

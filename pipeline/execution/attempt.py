@@ -49,33 +49,38 @@ def run_attempt(
     """`confirm` raises if the shard has gone to another worker. It is called before each upload."""
     shard, stats = attempt.shard, attempt.stats
     writer = _guarded_writer(attempt, context, confirm)
+
+    def timed(receipt: Receipt) -> Receipt:
+        seconds = {**stats.seconds, "wall": time.monotonic() - attempt.liveness.began_at}
+        seconds["write"] = seconds.get("write", 0) + time.perf_counter() - writing_since
+        rounded = {stage: round(amount, 4) for stage, amount in seconds.items()}
+        return replace(receipt, seconds=rounded)
+
     with closing(Spool(KINDS[context.task.manifest.kind], shard.name)) as spool:
         source, input_sha256 = _process(attempt, worker, context.task.input_storage, spool)
+        receipt = Receipt(
+            shard=shard.name,
+            source=shard.source,
+            input_size=source.size,
+            input_version=source.version,
+            input_sha256=input_sha256,
+            output_size=0,
+            output_version="",
+            output_sha256="",
+            counts=stats.counts,
+            skipped=stats.skipped,
+            filtered=stats.filtered,
+            settings=stats.settings,
+            histograms=stats.histograms,
+            finished_at=time.time(),
+            run=context.run,
+            node=node,
+        )
+        writing_since, keep_old = time.perf_counter(), context.task.trash_days > 0
         with attempt.timed("write"):
-            output_sha256, output_version = spool.sha256(), writer.put_shard(spool)
-    seconds = {**stats.seconds, "wall": time.monotonic() - attempt.liveness.began_at}
-    receipt = Receipt(
-        shard=shard.name,
-        source=shard.source,
-        input_size=source.size,
-        input_version=source.version,
-        input_sha256=input_sha256,
-        output_size=spool.size,
-        output_version=output_version,
-        output_sha256=output_sha256,
-        counts=stats.counts,
-        skipped=stats.skipped,
-        filtered=stats.filtered,
-        seconds={stage: round(amount, 4) for stage, amount in seconds.items()},
-        settings=stats.settings,
-        histograms=stats.histograms,
-        finished_at=time.time(),
-        run=context.run,
-        node=node,
-        table_sha256=spool.table_sha256(),
-    )
-    with attempt.timed("write"):
-        return writer.put_receipt(receipt, context.fingerprint)
+            return writer.commit(
+                spool, timed(receipt), context.fingerprint, shard.replaces, keep_old, timed
+            )
 
 
 def _process(attempt: Attempt, worker: Worker, storage: Storage, spool: Spool) -> tuple[Entry, str]:

@@ -10,12 +10,13 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from pipeline.errors import LeaseError, ShardtokError, StorageError, UsageError
-from pipeline.execution.apply import apply_plan
+from pipeline.execution.apply import apply_plan, recover
 from pipeline.execution.cluster.connection import connected
+from pipeline.execution.compatibility import refuse_foreign_tables
 from pipeline.execution.copies import recognise_copies
 from pipeline.execution.inline import run_inline
 from pipeline.execution.listings import refuse_early, take_listings, warn_of_surprises
-from pipeline.execution.plan import Plan, make_plan
+from pipeline.execution.plan import WHY_AGAIN, Plan, make_plan
 from pipeline.execution.progress import Meter
 from pipeline.execution.recorder import RunRecorder
 from pipeline.execution.signals import interruptible, raise_if_interrupted
@@ -27,7 +28,7 @@ from pipeline.output.runs import Progress
 from pipeline.output.summary import Summary
 from pipeline.output.writer import OutputWriter
 from pipeline.shards.discover import Inputs
-from pipeline.wording import counted
+from pipeline.wording import counted, some
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,8 @@ def execute(
                 raise
     if isinstance(stop, UsageError) and not summary.shards["processed"]:
         raise stop
-    return summary
+    trash = {"trashed": 0 if task.manifest.is_derived else len(plan.pruned)}
+    return replace(summary, this_run={**summary.this_run, **trash, "restored": len(plan.moves)})
 
 
 def _prepare(
@@ -70,11 +72,14 @@ def _prepare(
         on_wait("the listing of the output")
         listings = take_listings(task)
         on_wait("the checksums of copied shards")
+        if recover(listings, writer):
+            listings = take_listings(task, listings.state.returned)
         plan = make_plan(recognise_copies(listings, task.input_storage, writer), task.options)
+        refuse_foreign_tables(plan.state, [*plan.why, *plan.moves])
         if plan.todo:
             plan = replace(plan, state=plan.state.in_format(task.manifest.format))
         on_wait("the plan to be saved")
-        state = apply_plan(plan, writer)
+        state = apply_plan(plan, writer, task.trash_days)
         warn_of_surprises(task, state)
         return plan, RunRecorder(plan, state, task.options, lease, started_at)
     except StorageError as error:
@@ -85,6 +90,9 @@ def _run_workers(
     task: Task, plan: Plan, lease: Lease, ray: ExitStack, on_wait: OnWait
 ) -> Generator[Update]:
     log.info("%s to do for %s.", counted(len(plan.todo), "shard"), task.output)
+    for why, words in WHY_AGAIN.items():
+        if names := sorted(name for name in plan.why if plan.why[name] == why):
+            log.info("Doing %s again, as %s: %s.", counted(len(names), "shard"), words, some(names))
     # Workers hear of their shards one by one, and need not hold the whole list.
     task = replace(task, inputs=Inputs((), task.inputs.root))
     context = RunContext(task, plan.state.manifest.fingerprint, lease.number, lease.run)

@@ -149,7 +149,7 @@ class RunRecorder:
 
     def _summarize(self, state: OutputState, stop: BaseException | None) -> Summary:
         summary, plan = summarize(state), self._plan
-        processed = sum(shard.name in state.ledger.done for shard in plan.todo)
+        processed = len((plan.why.keys() & state.ledger.done.keys()) - state.ledger.pending.keys())
         complete = processed == len(plan.todo) and not plan.absent and not stop
         wall = time.time() - self._record.started_at
         return replace(

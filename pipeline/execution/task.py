@@ -44,6 +44,8 @@ class Task:
     wants_gpu: bool = False
     input_root: str | None = None
     """`--input-root`, if it was given."""
+    trash_days: float = 0.0
+    """How long a sound shard is kept after it has left the output."""
     paths: Mapping[str, str] = field(default_factory=dict)
     """By flag, the local paths besides input and output that workers must see too."""
 

@@ -16,7 +16,7 @@ class Execution(Options):
     limit: int | None = option(
         None, "Do at most N shards, spread over the input. The full run keeps them.", "N", ge=1
     )
-    prune: bool = option(False, "Remove the output of shards whose input no longer exists.")
+    prune: bool = option(False, "Take out the shards whose input no longer exists.")
     input_moved: bool = option(False, "The same corpus now lies where the input says.")
     workers: Text | None = option(
         None,

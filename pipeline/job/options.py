@@ -156,6 +156,9 @@ class Job(Execution):
     decode_threads: int | None = option(
         None, "Decoding threads in a worker. Default: from its cores.", "N", ge=1
     )
+    trash_days: float = option(
+        14, "How long a replaced or pruned shard is kept, in case its input returns.", "N", ge=0
+    )
     compile: bool | None = option(None, "Use torch.compile. Default: on a GPU only.")
     fused: bool | None = option(
         None, "Use the fused Triton kernels. Default: where they were measured to be faster."

@@ -11,11 +11,18 @@ from pipeline.storage import Storage, join, normalize, redact
 
 META = "_meta/"
 MANIFEST = OUTPUT_MARK
+MANIFEST_COPY = META + "dataset.copy.json"
+DAMAGED = META + "damaged/"
 INDEX, SIZES, CARD = INDEXES = "index.json", "sizes.json", "README.md"
 
 
 def table_path(shard: str) -> str:
     return shard.removesuffix(".tar") + ".parquet"
+
+
+def damaged_path(path: str) -> str:
+    # Only a finished shard's name may end in .tar, and only its table's in .parquet.
+    return f"{DAMAGED}{path}.damaged"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The ledger: a cache of the receipts, and the shards that are known and not done.
 
-Receipts decide what is done. A lost ledger costs one read of each, and is then written again.
+A lost ledger costs one read of each receipt, and a lost receipt is rebuilt from the ledger.
 """
 
 from __future__ import annotations
@@ -11,17 +11,19 @@ import json
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from pipeline.errors import NotFoundError
 from pipeline.output.layout import META, Output
 from pipeline.output.receipt import Receipt, receipt_key
-from pipeline.output.records import as_mapping, from_mapping, to_json
+from pipeline.output.records import MALFORMED, as_mapping, from_mapping, to_json
 
 LEDGER = META + "ledger.jsonl.gz"
 MOST_FIELD_SETS = 3
+LOST = "lost_shard"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,9 @@ class LedgerEntry:
     finished_at: float
     profile: str
     """JSON of the `settings` and the commonest `fields`. Most shards share one such string."""
+    input_sha256: str = field(default="", compare=False)
+    """Empty in the ledger of release 0.1.0, where only the receipt has it."""
+    table_sha256: str | None = None
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -54,13 +59,33 @@ class LedgerEntry:
             profile=json.dumps({"settings": receipt.settings, "fields": commonest}),
         )
 
+    @classmethod
+    def indexed(cls, source: str, samples: int, size: int, sha256: str) -> LedgerEntry:
+        """For a shard of which only the index is left. It has no key, and its input is unknown."""
+        profile = json.dumps({"settings": {}, "fields": []})
+        return cls("", source, -1, "", size, sha256, {"written": samples}, {}, 0.0, profile)
+
+
+@dataclass(frozen=True)
+class _Profile:
+    settings: Mapping[str, Any]
+    fields: Sequence[str]
+
+
+@lru_cache(256)
+def _checked_profile(text: str) -> str:
+    from_mapping(_Profile, json.loads(text))
+    return sys.intern(text)
+
 
 def _entry(values: dict, **more: str) -> LedgerEntry:
     """Shares the strings that repeat, which halves the memory of a large ledger."""
     values |= more
     for name in ("counts", "seconds"):
         values[name] = {sys.intern(key): value for key, value in values[name].items()}
-    values["profile"] = sys.intern(values["profile"])
+    values["profile"] = _checked_profile(values["profile"])
+    if "written" not in values["counts"]:
+        raise ValueError("it has no count of samples")
     return from_mapping(LedgerEntry, values)
 
 
@@ -73,12 +98,23 @@ class Pending:
     reason: str = ""
     detail: str = ""
 
+    def without_input(self, url: str) -> Pending:
+        """For a shard that was finished and is lost, once its input is found to be gone too."""
+        if self.reason == LOST:
+            return self
+        state = "damaged" if self.why == "damaged" else "missing"
+        detail = (
+            f"its output is {state}, and its input {url} is gone. "
+            "Restore either one, or give the shard up with --prune"
+        )
+        return Pending(self.source, "failed", LOST, detail)
+
 
 @dataclass(frozen=True)
 class Ledger:
     done: Mapping[str, LedgerEntry] = field(default_factory=dict)
     pending: Mapping[str, Pending] = field(default_factory=dict)
-    """A shard whose input has changed is in both, until its old output is removed."""
+    """A shard whose input has changed is in both, until its new output is committed."""
     input_gone: Set[str] = frozenset()
 
     @classmethod
@@ -88,13 +124,15 @@ class Ledger:
         try:
             for line in gzip.GzipFile(fileobj=io.BytesIO(output.read(LEDGER))):
                 row = json.loads(line)
+                if not isinstance(row["shard"], str):
+                    return cls()
                 if "done" in row:
                     done[row["shard"]] = _entry(row["done"])
                 elif "pending" in row:
                     pending[row["shard"]] = from_mapping(Pending, row["pending"])
                 elif "input_gone" in row:
                     input_gone.add(row["shard"])
-        except (NotFoundError, OSError, EOFError, zlib.error, ValueError, TypeError, KeyError):
+        except (NotFoundError, OSError, EOFError, zlib.error, *MALFORMED):
             return cls()
         return cls(done, pending, input_gone)
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipeline.errors import NotFoundError, StorageError, UsageError
+from pipeline.output.card import described_in
 from pipeline.output.kinds import KINDS
-from pipeline.output.layout import MANIFEST, Output
-from pipeline.output.records import digest, from_mapping
+from pipeline.output.layout import CARD, MANIFEST, MANIFEST_COPY, Output
+from pipeline.output.records import MALFORMED, digest, from_mapping, to_json
 
 FORMAT = 2
 """The newest. An output keeps format 1 until it holds what release 0.1.0 would mishandle."""
@@ -21,6 +22,7 @@ class Manifest:
     format: int
     kind: str
     input_root: str
+    """Empty if the manifest was lost and rebuilt without it. The next run finds it again."""
     recipe: Mapping[str, Any]
     fingerprint: str
     """Of the recipe as first stored. It is never computed again, as receipts are named by it."""
@@ -34,26 +36,50 @@ class Manifest:
     ) -> Manifest:
         return cls(format, kind, input_root, recipe, digest(recipe), **more)
 
+    @property
+    def is_derived(self) -> bool:
+        """Made from another output. It mirrors that one, and needs no trash."""
+        return "source_recipe" in self.recipe
+
     def continued_by(self, run: Manifest, input_root: str) -> Manifest:
         """After a later run of the same recipe, which may have found its files elsewhere."""
         return replace(self, input_root=input_root, models=run.models)
 
 
 def find_manifest(output: Output) -> Manifest | None:
-    """None for a folder that is no output yet."""
+    """None for a folder that is no output yet. A lost one is read from its copy or the card."""
     try:
-        values = json.loads(output.read(MANIFEST))
-        manifest = None if values["format"] > FORMAT else from_mapping(Manifest, values)
-    except NotFoundError:
-        return None
+        stored = _read(output, MANIFEST)
+        manifest = _parse(output, stored) or _parse(output, _read(output, MANIFEST_COPY))
+        if manifest is None and (values := described_in(_read(output, CARD) or b"")):
+            manifest = _parse(output, to_json({**values, "input_root": ""}))
     except StorageError as error:
         raise UsageError(f"bad output: {error}") from None
-    except UsageError:
-        raise
-    except (ValueError, TypeError, KeyError):
+    if manifest is None and stored is not None:
         raise UsageError(
-            f"{output}/{MANIFEST} is damaged. Restore it from a copy, or choose another output."
-        ) from None
+            f"{output}/{MANIFEST} is damaged. Delete it, and run the command that wrote this "
+            "output again: that rebuilds it from the receipts."
+        )
+    return manifest
+
+
+def has_sound_manifest(output: Output) -> bool:
+    return _parse(output, _read(output, MANIFEST)) is not None
+
+
+def _read(output: Output, path: str) -> bytes | None:
+    try:
+        return output.read(path)
+    except NotFoundError:
+        return None
+
+
+def _parse(output: Output, data: bytes | None) -> Manifest | None:
+    try:
+        values = json.loads(data or b"")
+        manifest = None if values["format"] > FORMAT else from_mapping(Manifest, values)
+    except MALFORMED:
+        return None
     if manifest is None:
         raise UsageError(
             f"{output} has format {values['format']}, and this release of shardtok knows "
@@ -61,7 +87,9 @@ def find_manifest(output: Output) -> Manifest | None:
         )
     if manifest.kind not in KINDS:
         raise UsageError(f"{output} is of the kind {manifest.kind!r}. Upgrade shardtok.")
-    return manifest
+    views = manifest.recipe.get("views")
+    has_views = isinstance(views, list) and views and all(isinstance(v, str) for v in views)
+    return manifest if has_views or manifest.kind != "tokens" else None
 
 
 def read_manifest(output: Output, *kinds: str) -> Manifest:

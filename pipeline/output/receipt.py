@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from pipeline.output.layout import META
-from pipeline.output.records import digest, from_mapping
+from pipeline.output.records import MALFORMED, digest, from_mapping
 from pipeline.storage import Entry
+
+if TYPE_CHECKING:
+    from pipeline.output.spool import Spool
 
 RECEIPTS = META + "receipts/"
 _PATH = re.compile(re.escape(RECEIPTS) + r"(.*\.tar)\.([0-9a-f]{16})\.json", re.DOTALL)
@@ -22,10 +26,12 @@ class Receipt:
     source: str
     """The input's path below the input root."""
     input_size: int
+    """-1, with no version and no checksum, in a receipt that was rebuilt from the index."""
     input_version: str
     input_sha256: str
     output_size: int
     output_version: str
+    """Empty in an intent: the receipt as it is stored before the shard's files."""
     output_sha256: str
     """Of the shard's files in the order of their names, which for a tar is its own checksum."""
     counts: Mapping[str, int]
@@ -45,15 +51,38 @@ class Receipt:
 
     @classmethod
     def parse(cls, data: bytes) -> Receipt | None:
-        """None if it is damaged, in which case its shard is not done."""
+        """None if it is damaged."""
         try:
-            return from_mapping(cls, json.loads(data))
-        except (ValueError, TypeError, AttributeError):
+            receipt = from_mapping(cls, json.loads(data))
+        except MALFORMED:
             return None
+        rows = (*receipt.skipped, *receipt.filtered)
+        has_rows = all(isinstance(row.get(name), str) for row in rows for name in ("key", "reason"))
+        has_details = all("detail" in row for row in receipt.skipped)
+        return receipt if "written" in receipt.counts and has_rows and has_details else None
+
+    def of_spool(self, spool: Spool) -> Receipt:
+        return replace(
+            self,
+            output_size=spool.size,
+            output_sha256=spool.sha256(),
+            table_sha256=spool.table_sha256(),
+        )
+
+    def with_table(self, table: bytes | None) -> Receipt:
+        return replace(self, table_sha256=hashlib.sha256(table).hexdigest() if table else None)
+
+    def checked_table(self, table: bytes | None) -> bytes | None:
+        """None unless this is the table that was committed."""
+        return table if table and hashlib.sha256(table).hexdigest() == self.table_sha256 else None
 
 
 def receipt_key(fingerprint: str, input_version: str, output_version: str) -> str:
     return digest([fingerprint, input_version, output_version])
+
+
+def intent_key(fingerprint: str, input_version: str) -> str:
+    return receipt_key(fingerprint, input_version, "")
 
 
 def receipt_path(shard: str, key: str) -> str:

@@ -12,6 +12,8 @@ from typing import Any
 from pipeline.errors import StorageError
 from pipeline.output.state import OutputState
 
+_RUN_COUNTS = "images", "reused", "retries", "restored", "trashed"
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -39,7 +41,7 @@ class Summary:
 
     @property
     def samples(self) -> dict[str, int]:
-        return {name: self.counts[name] for name in ("written", "skipped", "filtered")}
+        return {name: self.counts[name] for name in ("written", "skipped", "filtered", "removed")}
 
     @property
     def tokens(self) -> int:
@@ -70,8 +72,7 @@ class Summary:
         }
         if self.this_run:
             values["run"] = {
-                "images": int(self.this_run.get("images", 0)),
-                "retries": int(self.this_run.get("retries", 0)),
+                **{name: int(self.this_run.get(name, 0)) for name in _RUN_COUNTS},
                 "seconds": {stage: round(s, 3) for stage, s in self.run_seconds.items()},
                 "device_busy": self.device_busy,
                 "advice": self.advice,

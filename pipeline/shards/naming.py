@@ -19,6 +19,8 @@ class Shard:
     source: str
     """The input's path below the input root."""
     file: Entry
+    replaces: str | None = None
+    """The key of the receipt of its old output, which stays readable until the commit."""
 
 
 def source_of(url: str, root: str) -> str | None:

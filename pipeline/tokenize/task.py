@@ -68,6 +68,7 @@ def tokenize_task(job: Job, encoder: EncoderSpec | None = None, read_weights: bo
         options=job,
         wants_gpu=True,
         input_root=job.input_root,
+        trash_days=job.trash_days,
         paths={f"--{role}": each.name for role, each in located.items() if each.name[:1] == "/"},
     )
 

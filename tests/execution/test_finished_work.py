@@ -77,12 +77,12 @@ def test_a_strangers_tar_in_the_output_is_not_overwritten_later(job, corpus, out
     assert (out / "late.tar").read_bytes() == theirs
 
 
-def test_tars_that_lost_their_receipts_stay_until_they_are_redone(job, corpus, out):
+def test_tars_that_lost_their_receipts_stay_done(job, corpus, out):
     job()
     before = shard_bytes(out)
     shutil.rmtree(out / "_meta/receipts")
     (corpus / "00003.tar").unlink()
-    assert job(input=corpus / "00000.tar").shards["done"] == 1
+    assert job(input=corpus / "00000.tar").shards["done"] == 4
     assert shard_bytes(out) == before
 
 

@@ -16,12 +16,12 @@ from pipeline.shards.naming import Shard, name_of
 from pipeline.storage import BROKEN_LINK, Entry
 
 
-def listings(inputs=None, done=(), pending=None, uploaded=(), version="v1", **more):
+def listings(inputs=None, done=(), pending=None, uploaded=(), version="v1", recipe=None, **more):
     """`inputs` maps sources to sizes. A finished shard's input had 10 bytes."""
     entries = {name: LedgerEntry("key", name, 10, "v1", 1, "", {}, {}, 0, "") for name in done}
     waiting = {name: Pending(name, why) for name, why in (pending or {}).items()}
     files = {name: {name: Entry(name, 1, "")} for name in (*done, *uploaded)}
-    manifest = Manifest.new("tokens", "/in", {})
+    manifest = Manifest.new("tokens", "/in", recipe or {})
     state = OutputState(Output("/out", None), manifest, Ledger(entries, waiting), files)
     shards = [Shard(name_of(s), s, Entry(s, size, version)) for s, size in (inputs or {}).items()]
     return Listings(state, {shard.name: shard for shard in shards}, **more)
@@ -43,12 +43,13 @@ def test_large_shards_go_first_and_earlier_failures_last():
         ("small.tar", "new"),
         ("failed.tar", "failed"),
     ]
-    assert (plan.withdrawn, plan.failed_before) == ({"grown.tar"}, {"failed.tar"})
+    assert (plan.withdrawn, plan.failed_before) == (set(), {"failed.tar"})
+    assert [shard.replaces for shard in plan.todo] == [None, "key", None, None]
 
 
 def test_a_changed_shard_beyond_the_limit_keeps_its_output():
     plan = plan_of(listings({"a.tar": 11, "b.tar": 11}, ["a.tar", "b.tar"]), limit=1)
-    assert (plan.withdrawn, set(plan.state.ledger.pending)) == ({"b.tar"}, {"a.tar", "b.tar"})
+    assert (list(plan.why), set(plan.state.ledger.pending)) == (["b.tar"], {"a.tar", "b.tar"})
 
 
 def test_a_new_version_of_the_old_size_is_redone_only_if_its_checksum_differs():
@@ -74,10 +75,13 @@ def test_only_prune_removes_what_is_gone_and_only_where_it_searched(prune, searc
     assert (sorted(plan.pruned), plan.state.ledger.input_gone) == (pruned, gone)
 
 
-def test_an_upload_without_a_receipt_goes_but_a_lost_receipts_tar_stays():
+@pytest.mark.parametrize(
+    ("recipe", "withdrawn"), [({}, set()), ({"source_recipe": "x"}, {"half.tar"})]
+)
+def test_only_a_derived_output_deletes_an_upload_without_a_receipt(recipe, withdrawn):
     pending = {"half.tar": "new", "lost.tar": "damaged"}
-    plan = plan_of(listings(pending=pending, uploaded=[*pending, "theirs.tar"]))
-    assert (plan.withdrawn, plan.state.foreign) == ({"half.tar"}, {"theirs.tar"})
+    plan = plan_of(listings(pending=pending, uploaded=[*pending, "theirs.tar"], recipe=recipe))
+    assert (plan.withdrawn, plan.state.foreign) == (withdrawn, {"theirs.tar"})
 
 
 def test_a_gap_in_a_range_fails_unless_it_is_done_or_excluded():

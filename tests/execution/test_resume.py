@@ -75,13 +75,6 @@ def test_an_input_replaced_by_one_of_the_same_size_is_redone(job, corpus, out):
     assert read_tar(out / "00001.tar")["0010000.txt"] == b"CAPTION 0010000"
 
 
-def test_a_changed_input_that_fails_leaves_no_old_output(job, corpus, out):
-    job()
-    (corpus / "00001.tar").write_bytes(b"")
-    assert job().exit_status == 1
-    assert indexed(out) == sorted(shard_bytes(out)) == ["00000.tar", "00002.tar", "00003.tar"]
-
-
 def test_copies_of_corpus_and_output_cost_no_work(job, corpus, out, s3, tmp_path):
     job()
     moved = {"input": upload(corpus, f"{s3}/in"), "output": upload(out, f"{s3}/out")}
@@ -109,12 +102,13 @@ def test_an_idle_run_restores_what_follows_from_the_receipts(job, out, lost):
     assert (out / lost).read_bytes() == before
 
 
-def test_a_tar_without_its_receipt_is_redone_and_leftovers_go(job, clean, out):
+def test_a_tar_without_its_receipt_gets_a_new_one_and_leftovers_go(job, clean, out):
     job()
     next((out / "_meta/receipts").glob("00002*")).unlink()
     leftover = out / ".shardtok-0123456789abcdef.part"
     leftover.write_bytes(b"half")
-    assert job().shards["processed"] == 1
+    assert job().shards["processed"] == 0
+    assert any((out / "_meta/receipts").glob("00002*"))
     assert shard_bytes(out) == clean()
     assert not leftover.exists()
 

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
 
 from pipeline.errors import ShardtokError
 from pipeline.job.tools import VerifyOptions
-from pipeline.output.layout import INDEXES, Output
+from pipeline.output.layout import INDEXES, MANIFEST, Output, table_path
 from pipeline.output.lease import current_holder, hold_lease
 from pipeline.output.ledger import Pending
 from pipeline.output.manifest import read_manifest
+from pipeline.output.recovery import receipt_of, renew_receipts
 from pipeline.output.state import OutputState
 from pipeline.output.writer import OutputWriter
 from pipeline.storage import Storage, join
 from pipeline.threads import in_parallel
 from pipeline.tools import ShowProgress
-from pipeline.tools.verify.contents import Damage, check_shard
+from pipeline.tools.verify.contents import BAD_RECEIPT, BAD_TABLE, Damage, check_shard
 from pipeline.tools.verify.recompute import Agreement, find_encoder, recompute
 from pipeline.tools.verify.records import Records
 
@@ -33,7 +34,7 @@ class Verdict:
 
     @property
     def damaged(self) -> list[str]:
-        return sorted(fault.name for fault in self.faults if fault.name not in INDEXES)
+        return sorted(fault.name for fault in self.faults if fault.name not in (*INDEXES, MANIFEST))
 
 
 def verify_output(
@@ -52,7 +53,7 @@ def verify_output(
         faults = records.faults(mid_run) + _check_contents(state, progress)
         agreement = None
         if spec:
-            unsound = {fault.name for fault in faults}
+            unsound = {fault.name for fault in faults if fault.costs_the_shard}
             sizes = {s: done[s].counts.get("written", 0) for s in done if s not in unsound}
             agreement = recompute(state, sizes, options.recompute, spec, inputs, progress)
             faults += agreement.faults
@@ -92,16 +93,20 @@ def _repair(
 ) -> tuple[OutputState, list[str]]:
     """Takes damaged shards out, so that the next run redoes them. A stray file may not be ours.
 
-    Also returns the shards of which a copy was kept, because their input was not found.
+    Also returns the shards of which a copy was kept, because no input may replace them.
     """
-    shards = [f.name for f in faults if f.name not in INDEXES and f.reason != "stray"]
+    shards = [fault.name for fault in faults if fault.costs_the_shard]
     pending = dict(state.ledger.pending)
     for shard in shards:
-        record = state.ledger.done.get(shard) or pending.get(shard)
+        record = state.record(shard) or pending.get(shard)
         why = "damaged" if shard in state.files else "missing"
         pending[shard] = Pending(record.source if record else shard, why)
 
     def is_last_copy(shard: str) -> bool:
+        if state.manifest.is_derived:
+            return False
+        if shard in state.files and not state.record(shard):
+            return True  # Nothing shows that it is damaged.
         source = join(state.manifest.input_root, pending[shard].source)
         try:
             return shard in state.files and inputs.stat(source) is None
@@ -109,7 +114,17 @@ def _repair(
             return shard in state.files
 
     kept = list(compress(shards, in_parallel(is_last_copy, shards)))
-    for shard in kept:
-        writer.keep_damaged(state, shard)
-    marked = replace(state, ledger=replace(state.ledger, pending=pending))
-    return writer.withdraw(marked, shards), kept
+    # A table waits for its tar, which may only be away.
+    state = writer.set_aside(
+        state.with_pending(pending), [s for s in shards if s in state.files], kept
+    )
+    unreadable = [fault.name for fault in faults if fault.reason == BAD_RECEIPT]
+    state = renew_receipts(state, writer, unreadable)
+    for shard in (fault.name for fault in faults if fault.reason == BAD_TABLE):
+        if table := state.tables.get(shard):
+            writer.keep_damaged(table_path(shard), table)
+        receipt = receipt_of(state, shard).with_table(None)
+        state = state.with_receipts(
+            {shard: writer.put_receipt(receipt, state.manifest.fingerprint)}
+        )
+    return writer.withdraw(state, state.departed), kept

@@ -1,6 +1,7 @@
 import io
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,8 +60,6 @@ DAMAGE = {
     "a cut": (lambda output: (output / SHARD).write_bytes(b"x" * 99), "size"),
     "a deleted tar": (lambda output: (output / SHARD).unlink(), "missing"),
     "every trace but the index": (erase, "missing"),
-    "a deleted receipt": (lambda output: receipt(output).unlink(), "no_receipt"),
-    "a garbled receipt": (lambda output: receipt(output).write_text("{"), "bad_receipt"),
     "a lost sample": (lambda output: forge(output, SHARD, drop_a_sample), "counts"),
     "a small grid": (forging(GRID, npy_bytes(np.zeros((1, 1), "<u2"))), "counts"),
     "a high id": (forging(GRID, npy_bytes(np.full((8, 8), 512, "<u2"))), "id_range"),
@@ -87,6 +86,15 @@ def test_damage_is_named_and_repair_and_a_rerun_restore_the_bytes(
     tokenize(corpus, tiny_model)
     assert shard_bytes(output) == clean
     assert faults(output) == []
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("{")])
+def test_repair_rebuilds_a_receipt_and_keeps_its_shard(output, damage):
+    clean = shard_bytes(output)
+    damage(receipt(output))
+    assert faults(output, "--repair") == [(SHARD, "bad_receipt")]
+    assert (faults(output), shard_bytes(output)) == ([], clean)
+    assert shardtok_here("status", output, "--json").json["shards"]["done"] == 4
 
 
 def edit_rows(change):
