@@ -163,7 +163,7 @@ def test_a_sample_is_written_whole_or_skipped_with_its_cause(run):
         ("clash", "tokens.npy", "duplicate_key"),
         ("z", "jpg", "duplicate_key"),
     ]
-    assert result.summary.samples == {"written": 2, "skipped": 7, "filtered": 0}
+    assert result.summary.samples == {"written": 2, "skipped": 7, "filtered": 0, "removed": 0}
     mended = run(members, allow_truncated=True, aspect_limit=201, drop="tokens.npy")
     assert mended.keys == ["z", "cut", "strip", "clash", "a"]
 
@@ -186,7 +186,7 @@ def test_filtered_samples_are_counted_apart_and_never_fail_a_shard(run):
         "strip": "max_aspect",
     }
     nothing = run(members, min_side=1000, max_aspect=2, max_skipped=0)
-    assert nothing.summary.samples == {"written": 0, "skipped": 0, "filtered": 5}
+    assert nothing.summary.samples == {"written": 0, "skipped": 0, "filtered": 5, "removed": 0}
     assert (nothing.summary.shards["done"], nothing.summary.exit_status) == (1, 0)
 
 
@@ -262,7 +262,7 @@ def test_ingested_images_keep_their_captions_and_names(run, tmp_path):
 def test_public_shards_give_all_their_samples_and_fields(run, shared, name, count):
     path = shared / "samples/shards" / name
     result = run(path, token_budget=None)
-    assert result.summary.samples == {"written": count, "skipped": 0, "filtered": 0}
+    assert result.summary.samples == {"written": count, "skipped": 0, "filtered": 0, "removed": 0}
     with tarfile.open(path) as tar:
         classes = {m.name: tar.extractfile(m).read() for m in tar if m.name.endswith(".cls")}
     assert len(classes) == (count if name == "sample.tgz" else 0)

@@ -93,9 +93,9 @@ class OutputWriter:
         self._put(run_path(record.run), to_json(record, indent=2))
 
     def publish(self, state: OutputState) -> None:
-        """Saves the manifest, the ledger and the indexes, where they are out of date."""
-        self._update(_manifests(state) | {LEDGER: state.ledger.encode()})
-        self._update(index_files(state.manifest, state.ledger))
+        """Saves the manifest, the indexes and the ledger, where they are out of date."""
+        self._update(_manifests(state) | index_files(state.manifest, state.ledger))
+        self._update({LEDGER: state.ledger.encode()})
 
     def withdraw(self, state: OutputState, shards: Collection[str]) -> OutputState:
         """Deletes these shards: from the indexes, then their receipts, then their files.

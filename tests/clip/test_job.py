@@ -94,7 +94,10 @@ def test_low_scores_are_listed_and_never_reach_the_encoder(
     summary = tokenize(pairs(), min_clip_score=median)
 
     assert keys_of(read_tar(tmp_path / "out/a.tar")) == [k for k in KEYS if scores[k] > median]
-    assert (summary.samples, len(encoded)) == ({"written": 6, "skipped": 0, "filtered": 6}, 6)
+    assert (summary.samples, len(encoded)) == (
+        {"written": 6, "skipped": 0, "filtered": 6, "removed": 0},
+        6,
+    )
     assert filtered_samples(tmp_path / "out") == {
         key: pytest.approx(scores[key], abs=1e-5) for key in KEYS if scores[key] < median
     }

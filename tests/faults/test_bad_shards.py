@@ -104,7 +104,12 @@ def test_an_error_is_retried_and_blames_no_sample(job, corpus, retries, reasons)
 
     summary = job(input=corpus / "00000.tar", encoder=Flaky, retries=retries)
     assert [each["reason"] for each in summary.failed] == reasons
-    assert summary.samples == {"written": 0 if reasons else 6, "skipped": 0, "filtered": 0}
+    assert summary.samples == {
+        "written": 0 if reasons else 6,
+        "skipped": 0,
+        "filtered": 0,
+        "removed": 0,
+    }
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -35,7 +35,7 @@ def written(tmp_path_factory, tiny_model, s3_endpoint):
 def test_the_summary_counts_every_sample(written):
     folder, done = written
     assert done.json["shards"] == {"total": 5, "done": 5, "failed": 0, "pending": 0, "processed": 5}
-    assert done.json["samples"] == {"written": 30, "skipped": 0, "filtered": 0}
+    assert done.json["samples"] == {"written": 30, "skipped": 0, "filtered": 0, "removed": 0}
     members = [item for path in folder.glob("out/**/*.tar") for item in read_tar(path).items()]
     grids = [np.load(io.BytesIO(data)) for name, data in members if name.endswith(".npy")]
     assert done.json["tokens"] == sum(grid.size for grid in grids)

@@ -188,7 +188,7 @@ def test_a_job_file_names_the_output_and_its_unfinished_shards_follow_later(
 def test_a_layout_that_only_later_shards_can_fill_is_taken(tmp_path, pack):
     bare = {"k": grid_members("tokens", random_grid(0))}
     write_output(tmp_path / "tokens", {"a.tar": bare, "b.tar": token_samples(0, 2)})
-    assert pack().json["samples"] == {"written": 2, "skipped": 1, "filtered": 0}
+    assert pack().json["samples"] == {"written": 2, "skipped": 1, "filtered": 0, "removed": 0}
 
 
 @pytest.mark.parametrize("part", [b"caption", b"descr", b"ustar"])
