@@ -48,6 +48,8 @@ class Receipt:
     run: str = ""
     node: str = ""
     table_sha256: str | None = None
+    blocks: Mapping[str, Any] | None = None
+    """The fields of `Blocks`."""
 
     @classmethod
     def parse(cls, data: bytes) -> Receipt | None:

@@ -8,10 +8,12 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 from pipeline.errors import RefusedError, ShardError
+from pipeline.output.blocks import BLOCK_SAMPLES, Blocks
 from pipeline.output.kinds import Kind
+from pipeline.output.records import as_mapping
 from pipeline.shards.write import ShardWriter
 
 
@@ -27,6 +29,7 @@ class Spool:
         self.table: bytes | None = None
         """The sample table. It is none of `paths`, and no part of `size` and `sha256`."""
         self._spans: dict[str, tuple[int, int]] = {}
+        self._sample_starts: list[int] = []
         with _explain_full_disk():
             self._file = tempfile.TemporaryFile(prefix="shardtok-", buffering=0)  # noqa: SIM115
 
@@ -53,6 +56,7 @@ class Spool:
         """The shard's own tar. One that gets no sample is not stored."""
         with self.create(self.shard) as file, ShardWriter(file) as tar:
             yield tar
+        self._sample_starts = tar.starts
         if not tar.samples:
             del self._spans[self.shard]
 
@@ -71,6 +75,13 @@ class Spool:
             while block := file.read(1 << 20):
                 digest.update(block)
         return digest.hexdigest()
+
+    def blocks(self, sha256: str) -> dict[str, Any] | None:
+        """For the receipt. A tar of one block needs none."""
+        if len(self._sample_starts) <= BLOCK_SAMPLES or self.paths != [self.shard]:
+            return None
+        tar = self.open(self.shard)
+        return as_mapping(Blocks.measure(tar, self._sample_starts, self.size, sha256))
 
     def table_sha256(self) -> str | None:
         return None if self.table is None else hashlib.sha256(self.table).hexdigest()

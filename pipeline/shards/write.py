@@ -14,6 +14,8 @@ class ShardWriter:
         self._file = file
         self._size = 0
         self.samples = 0
+        self.starts: list[int] = []
+        """The offset of each sample."""
 
     def __enter__(self) -> Self:
         return self
@@ -28,6 +30,7 @@ class ShardWriter:
         return self._size
 
     def add(self, key: str, fields: Mapping[str, bytes]) -> None:
+        self.starts.append(self._size)
         for field, data in fields.items():
             header = _header(f"{key}.{field}", len(data))
             for part in (header, data, bytes(-len(data) % tarfile.BLOCKSIZE)):

@@ -17,6 +17,11 @@ class Decoded:
     grids: dict[str, np.ndarray]
     values: dict[str, Any]
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The rows and columns of its first grid. A sample without an image has none."""
+        return next((grid.shape[-2:] for grid in self.grids.values()), ())
+
     def single(self) -> dict[str, Any]:
         values = {name: _as_tensor(value) for name, value in self.values.items()}
         grids = {name: torch.from_numpy(ids.astype(np.int64)) for name, ids in self.grids.items()}

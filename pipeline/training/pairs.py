@@ -20,18 +20,18 @@ from pipeline.errors import SampleError, UsageError
 from pipeline.images.decode import decode_image
 from pipeline.storage import Storage
 from pipeline.training.captions import CaptionTokenizer
-from pipeline.training.epochs import EpochDataset, Turn, make_order
+from pipeline.training.epochs import MAX_WORKERS, EpochDataset, Turn, make_order
 from pipeline.training.pairing import SKIP_REASONS, Pairing, RawPair
 from pipeline.training.ranks import agree
 from pipeline.training.rounds import InputShard, Rounds, list_inputs
 from pipeline.training.schedule import Share
 from pipeline.training.shuffling import derive_seed
+from pipeline.training.states import Listed
 from pipeline.training.transforms import ImageTransform
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 Path = str | os.PathLike[str]
 
-MAX_WORKERS = 1024
 NOISE_OFFSETS = 2**20
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ class PairDataset(EpochDataset):
             rows = list_inputs(storage, inputs, excluded)
             rows = agree(repr((inputs, excluded)), rows, order.rank, order.world_size)
             shards = [InputShard(*row) for row in rows]
-        super().__init__(order, {shard.name: str(shard.size) for shard in shards})
+        super().__init__(order, {shard.name: Listed(str(shard.size)) for shard in shards})
         self._rounds = Rounds(
             storage, shards, Pairing(image, _several(captions), split_lines), order
         )

@@ -80,7 +80,7 @@ class Rounds:
 
     def read(self, turn: Turn) -> Iterator[Iterator[RawPair]]:
         """Round after round, from the turn's cursor on, which it moves."""
-        shards = [self.shards[index] for index in turn.shards]
+        shards = [shard for shard in self.shards if shard.name in turn.shards]
         if self.order.shuffle:
             random.Random(turn.epoch_seed).shuffle(shards)
         partitions = turn.workers * self.order.world_size

@@ -7,11 +7,14 @@ passed between processes.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import random
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import pairwise, repeat
 
 from pipeline.errors import UsageError
+from pipeline.output.blocks import BLOCK_SAMPLES
+from pipeline.training.shuffling import derive_seed
 
 
 @dataclass(frozen=True)
@@ -99,3 +102,46 @@ def cut(spans: Iterable[Span], start: int, stop: int) -> Iterator[Span]:
         if first < last:
             yield Span(span.shard, span.start + first, span.start + last)
         position += length
+
+
+def whole_shards(counts: Sequence[int]) -> list[Span]:
+    return [Span(shard, 0, count) for shard, count in enumerate(counts)]
+
+
+def shuffled_shards(counts: Sequence[int], seed: int) -> list[Span]:
+    """An epoch that takes one shard after another, in random order."""
+    spans, generator = whole_shards(counts), random.Random(seed)
+    generator.shuffle(spans)
+    # Starting inside a shard moves the ranks' borders, and with them what drop_last drops,
+    # even when there is a single shard.
+    first, start = spans[0], generator.randrange(spans[0].stop)
+    return [Span(first.shard, start, first.stop), *spans[1:], Span(first.shard, 0, start)]
+
+
+def mixed_blocks(
+    counts: Sequence[int], seed: int, mix: int, start: int, stop: int
+) -> Iterator[Span]:
+    """A stretch of an epoch that takes groups of at least `mix` shards, a block at a time."""
+    shards = whole_shards(counts)
+    random.Random(seed).shuffle(shards)
+    groups = max(1, len(shards) // mix)
+    borders = (len(shards) * number // groups for number in range(groups + 1))
+    position = 0
+    for first, last in pairwise(borders):
+        size = sum(shard.stop for shard in shards[first:last])
+        if start < position + size and position < stop:
+            blocks = _interleave(shards[first:last], random.Random(derive_seed(seed, first)))
+            yield from cut(blocks, start - position, stop - position)
+        position += size
+
+
+def _interleave(shards: Sequence[Span], generator: random.Random) -> list[Span]:
+    """Each shard's blocks come in random order, and are spread evenly over the whole group."""
+    placed = []
+    for shard in shards:
+        starts = list(range(0, shard.stop, BLOCK_SAMPLES))
+        generator.shuffle(starts)
+        for turn, start in enumerate(starts):
+            block = Span(shard.shard, start, min(start + BLOCK_SAMPLES, shard.stop))
+            placed.append(((turn + generator.random()) / len(starts), block))
+    return [block for _, block in sorted(placed, key=lambda pair: pair[0])]

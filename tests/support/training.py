@@ -2,10 +2,20 @@
 
 import hashlib
 import json
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
+from pipeline.output.index import index_rows
+from pipeline.output.kinds import KINDS
+from pipeline.output.layout import Output
+from pipeline.output.ledger import LEDGER, Ledger
+from pipeline.output.receipt import Receipt
+from pipeline.output.records import to_json
+from pipeline.output.spool import Spool
+from pipeline.output.table import SampleRow, SampleTable
+from pipeline.output.writer import OutputWriter
 from pipeline.shards.fields import npy_bytes
 from tests.support.corpus import write_tar
 
@@ -79,6 +89,39 @@ def write_output(folder, shards, views=("native:800",)):
 def make_output(folder, counts, first=0):
     shards = {f"{n:05d}.tar": token_samples(n, count) for n, count in enumerate(counts, first)}
     return write_output(folder, shards)
+
+
+def commit_output(folder, counts, removed=()):
+    """Like `make_output`, with receipts and tables. It leaves out the (shard, key) in `removed`."""
+    output = Output.at(str(write_output(folder, {})))
+    writer, done = OutputWriter(output, lambda: None), {}
+    for number, count in enumerate(counts):
+        name, rows = f"{number:05d}.tar", [[SampleRow("bad", status="skipped")]]
+        with closing(Spool(KINDS["tokens"], name)) as spool:
+            with spool.create_tar() as tar:
+                for key, fields in token_samples(number, count).items():
+                    is_gone = (name, key) in removed
+                    rows.append([SampleRow(key, status="removed" if is_gone else "written")])
+                    if not is_gone:
+                        tar.add(key, fields)
+            spool.table = SampleTable(rows).encode(name)
+            (Path(folder) / name).unlink(missing_ok=True)
+            receipt = Receipt(
+                *(name, name, 0, "", ""),
+                *(spool.size, writer.put_shard(spool), spool.sha256()),
+                counts={"written": tar.samples},
+                table_sha256=spool.table_sha256(),
+                blocks=spool.blocks(spool.sha256()),
+            )
+        done[name] = writer.put_receipt(receipt, "f" * 16)
+    (Path(folder) / LEDGER).write_bytes(Ledger(done).encode())
+    index = {"shardlist": index_rows(Ledger(done))}
+    (Path(folder) / "index.json").write_bytes(to_json(index))
+    return Path(folder)
+
+
+def ids_in(batches):
+    return [pair for b in batches for pair in zip(b["__shard__"], b["__key__"], strict=True)]
 
 
 def sample_ids(counts):

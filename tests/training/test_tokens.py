@@ -18,6 +18,7 @@ from pipeline.shards.fields import npy_bytes
 from pipeline.storage import Storage
 from tests.support.training import (
     grid_members,
+    ids_in,
     make_output,
     random_grid,
     sample_ids,
@@ -28,10 +29,6 @@ from tests.support.training import (
 
 def ids_of(samples):
     return [(sample["__shard__"], sample["__key__"]) for sample in samples]
-
-
-def ids_in(batches):
-    return [pair for b in batches for pair in zip(b["__shard__"], b["__key__"], strict=True)]
 
 
 def one_shard(folder, *samples, views=("native:800",)):

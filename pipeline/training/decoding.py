@@ -1,0 +1,44 @@
+"""Turns a stored sample into the values that a trainer gets."""
+
+from __future__ import annotations
+
+from pipeline.errors import UsageError
+from pipeline.output.codec import (
+    LOSS_MASK,
+    SEQUENCE_ARRAYS,
+    find_view,
+    grid_names,
+    pick_view,
+    read_array,
+)
+from pipeline.output.layout import Output
+from pipeline.output.manifest import Manifest
+from pipeline.output.reader import changed_shard
+from pipeline.shards.fields import decode_field
+from pipeline.shards.sample import Sample
+from pipeline.training.batching import Decoded
+
+
+class SampleDecoder:
+    def __init__(self, output: Output, manifest: Manifest, view: str | None) -> None:
+        self._output = output
+        self._packed = manifest.kind == "packed"
+        if self._packed and view is not None:
+            raise UsageError(f"{output} is packed, and so has one view. Leave view out.")
+        self._view = (
+            None if self._packed else find_view(manifest.recipe["views"], view, str(output))
+        )
+
+    def decode(self, shard: str, sample: Sample, seed: int) -> Decoded:
+        fields = pick_view(sample.fields, self._view)
+        arrays = [*SEQUENCE_ARRAYS] if self._packed else []
+        if self._packed and f"{LOSS_MASK}.npy" in fields:
+            arrays.append(LOSS_MASK)
+        try:
+            grids = {name: read_array(fields, name) for name in grid_names(fields)}
+            values = {name: read_array(fields, name) for name in arrays}
+        except ValueError:  # A whole shard's checksum is known only at its end.
+            raise changed_shard(self._output.path(shard), "damaged") from None
+        taken = {f"{name}.npy" for name in (*grids, *values)}
+        values |= {n: decode_field(n, data) for n, data in fields.items() if n not in taken}
+        return Decoded(grids, values | {"__key__": sample.key, "__shard__": shard})
