@@ -64,10 +64,12 @@ class Receipt:
         return receipt if "written" in receipt.counts and has_rows and has_details else None
 
     def of_spool(self, spool: Spool) -> Receipt:
+        sha256 = spool.sha256()
         return replace(
             self,
             output_size=spool.size,
-            output_sha256=spool.sha256(),
+            output_sha256=sha256,
+            blocks=spool.blocks(sha256),
             table_sha256=spool.table_sha256(),
         )
 

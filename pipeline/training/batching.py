@@ -15,6 +15,7 @@ class Decoded:
     """A sample in NumPy's types. Tensors are made once, for a whole batch."""
 
     grids: dict[str, np.ndarray]
+    """Ids [rows, columns], or latents [channels, rows, columns]."""
     values: dict[str, Any]
 
     @property
@@ -24,7 +25,7 @@ class Decoded:
 
     def single(self) -> dict[str, Any]:
         values = {name: _as_tensor(value) for name, value in self.values.items()}
-        grids = {name: torch.from_numpy(ids.astype(np.int64)) for name, ids in self.grids.items()}
+        grids = {n: torch.from_numpy(grid.astype(_type_of(grid))) for n, grid in self.grids.items()}
         return values | grids
 
 
@@ -40,13 +41,17 @@ def collate(samples: Sequence[Decoded]) -> dict[str, Any]:
 
 def _pad(grids: Sequence[np.ndarray | None]) -> tuple[torch.Tensor, torch.Tensor]:
     present = {index: grid for index, grid in enumerate(grids) if grid is not None}
-    rows, columns = map(max, zip(*(grid.shape for grid in present.values()), strict=True))
-    ids = np.zeros((len(grids), rows, columns), np.int64)
-    mask = np.zeros(ids.shape, bool)
+    shape = tuple(map(max, zip(*(grid.shape for grid in present.values()), strict=True)))
+    padded = np.zeros((len(grids), *shape), _type_of(next(iter(present.values()))))
+    mask = np.zeros((len(grids), *shape[-2:]), bool)
     for index, grid in present.items():
-        place = index, slice(grid.shape[0]), slice(grid.shape[1])
-        ids[place], mask[place] = grid, True
-    return torch.from_numpy(ids), torch.from_numpy(mask)
+        rows, columns = grid.shape[-2:]
+        padded[index, ..., :rows, :columns], mask[index, :rows, :columns] = grid, True
+    return torch.from_numpy(padded), torch.from_numpy(mask)
+
+
+def _type_of(grid: np.ndarray) -> type:
+    return np.float32 if grid.dtype.kind == "f" else np.int64
 
 
 def _join(values: list[Any]) -> Any:

@@ -24,13 +24,13 @@ class Waiting(NamedTuple):
     sample: Decoded
 
 
-def stored_shapes(shards: TokenShards, name: str) -> frozenset[str]:
+def stored_shapes(shards: TokenShards, kind: str, name: str) -> frozenset[str]:
     """Of all the grids in a shard, as ROWSxCOLUMNS. It is read only if its receipt does not say."""
     receipt = shards.receipt(name)
     if receipt and (shapes := receipt.histograms.get("grids")):
         return frozenset(shapes)
     samples = shards.read_long([(name, 0, shards.indexed[name].nsamples)])
-    grids = (read_array(s.fields, grid) for s in samples for grid in grid_names(s.fields))
+    grids = (read_array(s.fields, grid) for s in samples for grid in grid_names(s.fields, kind))
     return frozenset("{}x{}".format(*grid.shape[-2:]) for grid in grids)
 
 

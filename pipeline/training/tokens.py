@@ -98,7 +98,7 @@ class TokenDataset(EpochDataset):
             len(self)  # refuses a division that cannot keep the ranks in step
         elif order.world_size > 1:
             distinct: dict[frozenset[str], frozenset[str]] = {}
-            found = in_parallel(partial(stored_shapes, self._shards), indexed)
+            found = in_parallel(partial(stored_shapes, self._shards, self._decoder.kind), indexed)
             self._shapes = {
                 n: distinct.setdefault(s, s) for n, s in zip(indexed, found, strict=True)
             }

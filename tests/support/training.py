@@ -106,14 +106,8 @@ def commit_output(folder, counts, removed=()):
                         tar.add(key, fields)
             spool.table = SampleTable(rows).encode(name)
             (Path(folder) / name).unlink(missing_ok=True)
-            receipt = Receipt(
-                *(name, name, 0, "", ""),
-                *(spool.size, writer.put_shard(spool), spool.sha256()),
-                counts={"written": tar.samples},
-                table_sha256=spool.table_sha256(),
-                blocks=spool.blocks(spool.sha256()),
-            )
-        done[name] = writer.put_receipt(receipt, "f" * 16)
+            receipt = Receipt(name, name, 0, "", "", 0, "", "", {"written": tar.samples})
+            done[name] = writer.commit(spool, receipt, "f" * 16)
     (Path(folder) / LEDGER).write_bytes(Ledger(done).encode())
     index = {"shardlist": index_rows(Ledger(done))}
     (Path(folder) / "index.json").write_bytes(to_json(index))

@@ -84,7 +84,8 @@ def test_ranks_stay_in_step_through_a_removal(tmp_path, drop_last, by_shape):
         after = list(dataset)
         assert len(before + after) == len(whole[0])
         assert not REMOVED & set(ids_in(after))
-        assert set(ids_in(whole[rank])) - REMOVED <= set(ids_in(before + after))
+        if not (by_shape and drop_last):  # Then other samples may be the ones left over.
+            assert set(ids_in(whole[rank])) - REMOVED <= set(ids_in(before + after))
         assert not drop_last or {len(batch["txt"]) for batch in after} == {2}
 
 

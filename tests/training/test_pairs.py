@@ -7,9 +7,11 @@ import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from pipeline import CaptionTokenizer, ImageTransform, PairDataset
+from pipeline import CaptionTokenizer, ImageTransform, PairDataset, TokenDataset
 from pipeline.errors import ShardError, UsageError
 from tests.support.corpus import image_bytes, write_tar
+from tests.support.parquet import cell, picture, write_parquet
+from tests.support.training import write_output
 
 IMAGE = image_bytes(0, (40, 36))
 
@@ -185,3 +187,32 @@ def test_synthetic_pairs_are_seeded_and_shaped_like_real_ones(corpus):
 def test_settings_that_cannot_work_are_refused_at_once(uneven, options):
     with pytest.raises(UsageError):
         PairDataset(**{"input": uneven, **options})
+
+
+def test_parquet_files_give_the_pairs_of_a_tar_and_resume(tmp_path):
+    images = [picture(seed) for seed in range(12)]
+    for part, rows in enumerate([range(5), range(5, 12)]):
+        columns = {"image": [cell(images[n]) for n in rows], "caption": [str(n) for n in rows]}
+        write_parquet(tmp_path / f"tables/{part}.parquet", columns, row_group_size=2)
+        fields = [(n, "jpg", images[n]) for n in rows] + [(n, "txt", b"%d" % n) for n in rows]
+        write_tar(tmp_path / f"tars/{part}.tar", {f"{n}.{f}": d for n, f, d in sorted(fields)})
+
+    def fresh(folder):
+        plain = {"transform": lambda image: image.tobytes(), "tokenizer": list}
+        return PairDataset(tmp_path / folder, True, shuffle_buffer=3, **plain)
+
+    first, second = fresh("tables"), fresh("tables")
+    seen = list(islice(first, 7))
+    second.load_state_dict(first.state_dict())
+    assert seen + list(second) == list(fresh("tars"))
+    assert len(list(second)) == 12
+
+
+def test_both_datasets_read_a_caption_alike_and_replace_no_byte(tmp_path):
+    stored = ["café".encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "latin-1")]
+    samples = {n: {"jpg": IMAGE, "txt": caption} for n, caption in enumerate(stored)}
+    write_output(tmp_path, {"a.tar": samples})
+    assert [sample["txt"] for sample in TokenDataset(tmp_path)] == [*["café"] * 3, b"caf\xe9"]
+    pairs = PairDataset(tmp_path / "a.tar", transform=draw, tokenizer=list)
+    assert [caption for _, caption in pairs] == ["café"] * 3
+    assert pairs.skipped["no_caption"] == 1
