@@ -27,6 +27,12 @@ JobFile = Annotated[
 OutputArgument = Annotated[
     str, typer.Argument(metavar="OUTPUT", help="An output folder, or the job file that names it.")
 ]
+DecoderFlag = Annotated[
+    str | None,
+    typer.Option(
+        "--model", metavar="MODEL", help="For reconstructions: the model, if it has moved."
+    ),
+]
 
 Command = Callable[..., None]
 

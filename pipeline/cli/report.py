@@ -6,14 +6,18 @@ from typing import Annotated
 
 from typer import Option
 
-from pipeline.cli.options import OutputArgument, open_output
-from pipeline.cli.printing import JsonFlag, log, print_json, say
+from pipeline.cli.options import DecoderFlag, OutputArgument, open_output
+from pipeline.cli.printing import JsonFlag, log, print_json, progress_bar, say
 from pipeline.cli.saving import saver
 
 
 def report(
     output: OutputArgument,
     html: Annotated[str, Option(metavar="FILE", help="The page to write: a path or a URL.")],
+    reconstruct: Annotated[
+        bool, Option(help="Draw reconstructions, if the model has a decoder.")
+    ] = True,
+    model: DecoderFlag = None,
     json: JsonFlag = False,
 ) -> None:
     """Write one self-contained page about an output: totals, speed, skips, ids and images.
@@ -24,7 +28,9 @@ def report(
 
     place, inputs = open_output(output)
     save = saver(place, "--html", html, (".html", ".htm"))
-    made = make_report(place, inputs)
+    with progress_bar("report") as progress:
+        progress(0, None, "reading a sample of the output, and drawing its images")
+        made = make_report(place, inputs, reconstruct, model)
     file = save(made.html)
     for warning in made.warnings:
         log.warning("%s", warning)

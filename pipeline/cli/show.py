@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from pipeline.cli.options import OutputArgument, open_output
+from pipeline.cli.options import DecoderFlag, OutputArgument, open_output
 from pipeline.cli.printing import JsonFlag, Lines, log, print_json, say_labelled
 from pipeline.cli.saving import saver
 from pipeline.errors import UsageError
@@ -31,8 +31,10 @@ def show(
         str | None, Option(metavar="NAME", help="The shard to read, such as part/00007.tar.")
     ] = None,
     png: Annotated[
-        str | None, Option(metavar="FILE", help="Draw the sample's image beside its tokens.")
+        str | None,
+        Option(metavar="FILE", help="Draw the sample's image, its reconstruction and its tokens."),
     ] = None,
+    model: DecoderFlag = None,
     text_tokenizer: Annotated[str | None, Option(metavar="MODEL", help=_TOKENIZER_HELP)] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -64,7 +66,9 @@ def show(
         values, lines = asdict(sequence), _sequence_lines(sequence)
     else:
         sample = find_sample(state, key, shard)
-        values = sample.as_json() | {"png": save and save(draw_sample(state, sample, inputs))}
+        values = sample.as_json() | {
+            "png": save and save(draw_sample(state, sample, inputs, model))
+        }
         lines = _sample_lines(values)
     if json:
         print_json({"output": str(place), **values})
@@ -84,8 +88,11 @@ def _sample_lines(sample: Mapping[str, Any]) -> Lines:
         yield "image", ", ".join(_image_facts(image))
     for grid in sample["grids"]:
         shape = " × ".join(map(str, grid["shape"]))
-        yield grid["name"], f"{shape} ids of {grid['source']}, under {grid['view']}"
-        yield "", np.array2string(np.array(grid["ids"]), threshold=64, max_line_width=90)
+        yield grid["name"], f"{shape}, from {grid['source']} under {grid['view']}"
+        if "ids" in grid:
+            yield "", np.array2string(np.array(grid["ids"]), threshold=64, max_line_width=90)
+        else:
+            yield "", "The means range from {:.3g} to {:.3g}.".format(*grid["range"])
     for name, field in sample["fields"].items():
         text = field["text"]
         if text is None:

@@ -1,4 +1,4 @@
-"""Pictures of token ids: one coloured cell for each patch."""
+"""Pictures of token ids and of latents: one coloured cell for each patch."""
 
 from __future__ import annotations
 
@@ -23,9 +23,19 @@ def token_map(ids: np.ndarray, cell: int = 1, palette: np.ndarray | None = None)
     return picture.resize((picture.width * cell, picture.height * cell), Image.Resampling.NEAREST)
 
 
+def grid_map(grid: np.ndarray) -> Image.Image:
+    """For a grid as it is stored. Latents are coloured by the principal axes of their means."""
+    if grid.ndim == 2:
+        return token_map(grid)
+    channels, rows, columns = grid.shape[1:]
+    cells = np.nan_to_num(grid[0].astype(np.float32)).reshape(channels, -1).T
+    return token_map(np.arange(len(cells)).reshape(rows, columns), 1, codebook_palette(cells))
+
+
 def codebook_palette(codebook: np.ndarray) -> np.ndarray:
     """Gives similar codes similar colours, by their ranks along the three principal axes."""
     centred = codebook - codebook.mean(0)
-    axes = np.linalg.svd(centred, full_matrices=False)[2][:3]
-    ranks = (centred @ axes.T).argsort(0).argsort(0)
+    axes = np.linalg.svd(centred, full_matrices=False)[2]
+    axes = axes[np.arange(3) % len(axes)]
+    ranks = np.stack([np.searchsorted(np.sort(each), each) for each in axes @ centred.T], 1)
     return (20 + 225 * ranks / len(codebook)).astype(np.uint8)

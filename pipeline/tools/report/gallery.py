@@ -19,11 +19,13 @@ from pipeline.shards.fields import find_caption, look_up
 from pipeline.shards.sample import Sample
 from pipeline.storage import Storage
 from pipeline.threads import in_parallel
-from pipeline.tools.pictures import Originals, read_originals
+from pipeline.tools.pictures import Decoder, Originals, read_originals
 from pipeline.tools.report.sampling import Beginning, draw
-from pipeline.tools.token_map import token_map
+from pipeline.tools.token_map import grid_map
 
 CARDS = 12
+DECODED_CARDS = 6
+"""Fewer, because a decoder takes seconds for each on a CPU."""
 NEAR_MISSES = 8
 THUMBNAIL_SIDE = 320
 CAPTION_LENGTH = 240
@@ -40,6 +42,7 @@ class Card:
     image: str | None
     """Like `tokens`, a data URL. None if the input cannot be read."""
     tokens: str | None = None
+    reconstruction: str | None = None
     shape: Sequence[int] = ()
 
 
@@ -57,7 +60,7 @@ class Gallery:
 
 
 def written_gallery(
-    state: OutputState, beginnings: Sequence[Beginning], inputs: Storage
+    state: OutputState, beginnings: Sequence[Beginning], inputs: Storage, decode: Decoder | None
 ) -> Gallery:
     def read(beginning: Beginning) -> Originals:
         keys = [sample.key for sample, grid in beginning.first if grid.source not in sample.fields]
@@ -69,7 +72,8 @@ def written_gallery(
         for beginning, found in zip(beginnings, originals, strict=True)
         for sample, grid in beginning.first
     ]
-    return Gallery.of([_written_card(*each) for each in shown[:CARDS]], originals)
+    cards = [_written_card(*each, decode) for each in shown[: DECODED_CARDS if decode else CARDS]]
+    return Gallery.of(cards, originals)
 
 
 def near_miss_gallery(state: OutputState, inputs: Storage) -> Gallery:
@@ -106,7 +110,9 @@ def _read(state: OutputState, shard: str, keys: Sequence[str], inputs: Storage) 
     return read_originals(state, shard, keys, impatient, MOST_INPUT_BYTES)
 
 
-def _written_card(shard: str, sample: Sample, grid: StoredGrid, originals: Originals) -> Card:
+def _written_card(
+    shard: str, sample: Sample, grid: StoredGrid, originals: Originals, decode: Decoder | None
+) -> Card:
     score = look_up(sample.fields, "clip.json.score")
     return Card(
         shard=shard,
@@ -114,8 +120,9 @@ def _written_card(shard: str, sample: Sample, grid: StoredGrid, originals: Origi
         caption=_shorten(_caption(sample.fields)),
         score=score if isinstance(score, float) else None,
         image=_thumbnail(originals.as_encoded(sample.key, sample.fields, grid)),
-        tokens=_data_url(token_map(grid.ids), "png"),
-        shape=grid.ids.shape,
+        tokens=_data_url(grid_map(grid.ids), "png"),
+        reconstruction=_thumbnail(Image.fromarray(decode(grid.ids))) if decode else None,
+        shape=grid.ids.shape[-2:],
     )
 
 

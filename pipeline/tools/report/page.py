@@ -18,9 +18,10 @@ from pipeline.output.manifest import read_manifest
 from pipeline.output.state import read_state
 from pipeline.output.summary import Summary, summarize
 from pipeline.storage import Storage
+from pipeline.tools.pictures import load_decoder
 from pipeline.tools.report import charts
 from pipeline.tools.report.codebook import usage_of
-from pipeline.tools.report.gallery import CARDS, near_miss_gallery, written_gallery
+from pipeline.tools.report.gallery import CARDS, DECODED_CARDS, near_miss_gallery, written_gallery
 from pipeline.tools.report.sampling import read_beginnings, read_histograms
 from pipeline.tools.report.scores import scores_of
 from pipeline.tools.report.sequences import sequences_of
@@ -45,16 +46,19 @@ class Reason:
     example: str
 
 
-def make_report(output: Output, inputs: Storage) -> Report:
+def make_report(
+    output: Output, inputs: Storage, reconstruct: bool = True, model: str | None = None
+) -> Report:
     state = read_state(output, read_manifest(output))
     manifest, entries = state.manifest, state.ledger.done.values()
     summary = summarize(state)
     histograms, receipts = read_histograms(state)
-    beginnings = read_beginnings(state, CARDS) if manifest.kind == "tokens" else []
+    has_grids = manifest.kind == "tokens"
+    decode, warnings = load_decoder(manifest, model) if has_grids and reconstruct else (None, [])
+    beginnings = read_beginnings(state, DECODED_CARDS if decode else CARDS) if has_grids else []
     usage = usage_of(np.sum([each.counts for each in beginnings], axis=0))
     sequences = sequences_of(state) if manifest.kind == "packed" else None
 
-    warnings = []
     if usage and usage.is_collapsed:
         warnings.append(
             f"The codebook looks collapsed: the perplexity is {usage.perplexity:,.1f}, with "
@@ -83,7 +87,7 @@ def make_report(output: Output, inputs: Storage) -> Report:
         scores=scores_of(histograms["clip_scores"], manifest.recipe.get("min_clip_score")),
         usage=usage,
         beginnings=beginnings,
-        gallery=written_gallery(state, beginnings, inputs),
+        gallery=written_gallery(state, beginnings, inputs, decode),
         near_misses=near_miss_gallery(state, inputs),
         sequences=sequences,
     )

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pipeline.errors import NotFoundError, ReplacedError, ShardError
-from pipeline.output.codec import StoredGrid, own_grids
+from pipeline.output.codec import StoredGrid, grid_kind, own_grids
 from pipeline.output.reader import open_shard
 from pipeline.output.state import OutputState
 from pipeline.shards.sample import Sample
@@ -27,7 +27,7 @@ MOST_BYTES = 128 << 20
 class Beginning:
     shard: str
     counts: np.ndarray
-    """Of each id."""
+    """Of each id. It is empty for latents."""
     samples: int = 0
     first: list[tuple[Sample, StoredGrid]] = field(default_factory=list)
     """The first few samples, each with its first grid."""
@@ -55,7 +55,7 @@ def read_beginnings(state: OutputState, to_keep: int) -> list[Beginning]:
     """`to_keep` samples are kept, spread over the shards."""
     shards = draw([s for s in state.ledger.done if s in state.files], MOST_SHARDS)
     views, codes = state.manifest.recipe["views"], state.manifest.codebook_size or 0
-    showing = draw(shards, to_keep)
+    kind, showing = grid_kind(state.manifest.codebook_size), draw(shards, to_keep)
 
     def read(shard: str) -> Beginning:
         found = Beginning(shard, np.zeros(codes, np.int64))
@@ -63,8 +63,8 @@ def read_beginnings(state: OutputState, to_keep: int) -> list[Beginning]:
         try:
             with open_shard(state, shard) as reader:
                 for sample in reader:
-                    grids = own_grids(sample.fields, views)
-                    for grid in grids:
+                    grids = own_grids(sample.fields, views, kind)
+                    for grid in grids if codes else ():
                         np.add.at(found.counts, grid.ids, 1)
                     if grids and len(found.first) < keep:
                         found.first.append((sample, grids[0]))

@@ -1,4 +1,4 @@
-"""`show --png`: each image of a sample beside its tokens."""
+"""`show --png`: each image of a sample beside its tokens and its reconstruction."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from PIL import Image, ImageDraw, ImageFont
 from pipeline.errors import SampleError, UsageError
 from pipeline.output.state import OutputState
 from pipeline.storage import Storage
-from pipeline.tools.pictures import read_originals
+from pipeline.tools.pictures import load_decoder, read_originals
 from pipeline.tools.show.sample import ShownSample
-from pipeline.tools.token_map import token_map
+from pipeline.tools.token_map import grid_map
 
 LEAST_SIDE, MOST_SIDE = 256, 1024
 MOST_ROWS = 16
@@ -25,10 +25,15 @@ Row = Mapping[str, Image.Image]
 log = logging.getLogger(__name__)
 
 
-def draw_sample(state: OutputState, sample: ShownSample, inputs: Storage) -> bytes:
+def draw_sample(
+    state: OutputState, sample: ShownSample, inputs: Storage, model: str | None
+) -> bytes:
     if sample.status == "removed":
         raise UsageError(f"The sample {sample.key} was removed, so --png has nothing to draw.")
-    rows = _encoded(state, sample, inputs) if sample.grids else _left_out(state, sample, inputs)
+    if sample.grids:
+        rows = _encoded(state, sample, inputs, model)
+    else:
+        rows = _left_out(state, sample, inputs)
     if len(sample.grids) > MOST_ROWS:
         log.warning("Only the first %d of %d grids are drawn.", MOST_ROWS, len(sample.grids))
     file = io.BytesIO()
@@ -36,17 +41,23 @@ def draw_sample(state: OutputState, sample: ShownSample, inputs: Storage) -> byt
     return file.getvalue()
 
 
-def _encoded(state: OutputState, sample: ShownSample, inputs: Storage) -> list[Row]:
+def _encoded(
+    state: OutputState, sample: ShownSample, inputs: Storage, model: str | None
+) -> list[Row]:
     is_kept = all(grid.source in sample.fields for grid in sample.grids)
     originals = read_originals(state, sample.shard, [] if is_kept else [sample.key], inputs)
     if originals.problem:
         log.warning("The image is not drawn, as its input cannot be read: %s.", originals.problem)
+    decode, warnings = load_decoder(state.manifest, model)
+    for warning in warnings:
+        log.warning("%s", warning)
     rows: list[Row] = []
     for grid in sample.grids[:MOST_ROWS]:
         size = "{} x {}".format(*grid.ids.shape[-2:])
         pictures = {
             f"{grid.source}, {grid.view}": originals.as_encoded(sample.key, sample.fields, grid),
-            f"{grid.name}, {size}": token_map(grid.ids),
+            "reconstruction": Image.fromarray(decode(grid.ids)) if decode else None,
+            f"{grid.name}, {size}": grid_map(grid.ids),
         }
         rows.append({title: picture for title, picture in pictures.items() if picture})
     return rows

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.errors import UsageError
-from pipeline.output.codec import StoredGrid, grid_field_names, own_grids
+from pipeline.output.codec import StoredGrid, grid_field_names, grid_kind, own_grids
 from pipeline.output.reader import open_shard
 from pipeline.output.state import OutputState
 from pipeline.output.table import SampleRow, valid_text
@@ -68,7 +68,8 @@ def find_sample(state: OutputState, key: str, shard: str | None) -> ShownSample:
             f"{shard} of {state.output} has no sample {key}. "
             "Check the key, or name another shard with --shard."
         )
-    grids = own_grids(sample.fields, state.manifest.recipe["views"])
+    manifest = state.manifest
+    grids = own_grids(sample.fields, manifest.recipe["views"], grid_kind(manifest.codebook_size))
     return ShownSample(shard, sample.key, "written", rows, sample.fields, grids)
 
 
@@ -80,8 +81,11 @@ def _read_sample(state: OutputState, shard: str, key: str) -> Sample | None:
 
 
 def _grid_as_json(grid: StoredGrid) -> dict[str, Any]:
-    names = {"name": grid.name, "view": grid.view, "source": grid.source}
-    return {**names, "shape": list(grid.ids.shape), "ids": grid.ids.tolist()}
+    """Latents are too many to print, so they have the range of their means."""
+    facts = {"name": grid.name, "view": grid.view, "source": grid.source, "shape": grid.ids.shape}
+    if grid.ids.ndim == 2:
+        return {**facts, "ids": grid.ids.tolist()}
+    return {**facts, "range": [float(grid.ids[0].min()), float(grid.ids[0].max())]}
 
 
 def _text_of(data: bytes) -> str | None:
