@@ -59,8 +59,10 @@ def _lines(forecast: Forecast) -> Lines:
         yield "shards", f"{forecast.shards['done']:,} of {forecast.shards['total']:,} done"
     if forecast.no_input:
         yield "no input", some(forecast.no_input)
+    if forecast.restored:
+        yield "restore", f"{some(forecast.restored)}, from the trash or from another name"
     if not (todo or unsure):
-        yield "to do", "nothing"
+        yield "to do", "nothing else" if forecast.restored else "nothing"
         return
     if todo:
         yield "to do", f"{counted(len(todo), 'shard')}, {size(estimate['input_bytes'])}"

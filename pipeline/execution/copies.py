@@ -67,6 +67,11 @@ def recognise_copies(listings: Listings, inputs: Storage, writer: OutputWriter) 
     )
 
 
+def find_matches(listings: Listings, inputs: Storage) -> Listings:
+    """For `plan`, as it writes nothing: only the inputs that were renamed or have returned."""
+    return replace(listings, matches=dict(_matches(listings, _Checksums(inputs))))
+
+
 def _unchanged(listings: Listings) -> list[Shard]:
     done = listings.state.ledger.done
     return [

@@ -21,7 +21,7 @@ from pipeline.storage import Storage
 from pipeline.tokenize.reading import read_options
 from pipeline.tokenize.task import tokenize_task
 from pipeline.tools.plan.borders import border_share
-from pipeline.tools.plan.checksums import compare_checksums
+from pipeline.tools.plan.checksums import compare_checksums, unmatched
 from pipeline.tools.plan.cost import ENLARGED, CostModel
 from pipeline.tools.plan.estimate import Effort, Totals, estimate_totals
 from pipeline.tools.plan.rates import choose_rate
@@ -72,6 +72,8 @@ class Forecast:
     """Why each shard is to do."""
     unsure: Sequence[str]
     """Finished shards whose input has a new version of the old size, and was not hashed."""
+    restored: Sequence[str]
+    """Shards whose finished work lies in the trash, or under another name."""
     no_input: Sequence[str]
     """Shards that a range or a list names, and that do not exist."""
     estimate: Estimate
@@ -131,10 +133,11 @@ def plan(
     own = {
         "todo": dict(sorted(work.why.items())),
         "unsure": unsure,
+        "restored": sorted(work.moves),
         "no_input": sorted(work.absent),
         "estimate": estimate,
         "warnings": [
-            *_plan_warnings(task, work, unsure),
+            *_plan_warnings(task, work, unsure, unmatched(listings)),
             *_estimate_warnings(job, totals, estimate),
         ],
     }
@@ -156,12 +159,17 @@ def _passing_share(plan: Plan) -> float:
     return written / (written + dropped) if dropped else 1.0
 
 
-def _plan_warnings(task: Task, plan: Plan, unsure: Sequence[str]) -> Iterator[str]:
+def _plan_warnings(task: Task, plan: Plan, unsure: Sequence[str], familiar: int) -> Iterator[str]:
     ledger = plan.state.ledger
     if copied := {*unsure, *plan.state.copied}:
         yield (
             f"Files of {counted(len(copied), 'finished shard')} have a new version of the old "
             "size. The run compares their checksums, and redoes those that differ."
+        )
+    if familiar:
+        yield (
+            f"The inputs of {counted(familiar, 'shard')} to do have the size of inputs that were "
+            "done before. The run compares their checksums, and encodes only those that differ."
         )
     stored = find_manifest(task.output) if ledger.done else None
     for role, model in stored.models.items() if stored else ():
@@ -172,8 +180,8 @@ def _plan_warnings(task: Task, plan: Plan, unsure: Sequence[str]) -> Iterator[st
             )
     if task.inputs.unfinished:
         yield f"Left out: {counted(len(task.inputs.unfinished), 'shard')} still being downloaded."
-    if task.options.prune and ledger.input_gone:
-        yield f"--prune would remove the output of {some(sorted(ledger.input_gone))}."
+    if plan.pruned:
+        yield f"--prune would move the output of {some(sorted(plan.pruned))} to the trash."
 
 
 def _estimate_warnings(job: Job, totals: Totals, estimate: Estimate) -> Iterator[str]:

@@ -104,6 +104,16 @@ def test_an_input_that_changed_at_equal_size_has_its_cost(plan, corpus, tiny_mod
     assert "1 input may have changed: 00001.tar" in text and "nothing" not in text
 
 
+def test_a_renamed_input_costs_nothing(plan, corpus, tiny_model, monkeypatch):
+    tokenize(corpus, tiny_model)
+    (corpus / "00001.tar").rename(corpus / "renamed.tar")
+    planned = plan("--json").json
+    assert (planned["todo"], planned["restored"]) == ({}, ["renamed.tar"])
+    monkeypatch.setattr(checksums, "MOST_BYTES", 0)
+    done = plan("--json")
+    assert done.json["todo"] == {"renamed.tar": "new"} and "were done before" in done.stderr
+
+
 def test_with_nothing_to_do_nothing_is_estimated(plan, corpus, tiny_model):
     tokenize(corpus, tiny_model)
     estimate = plan("--json", "--gpu-price", 2).json["estimate"]
