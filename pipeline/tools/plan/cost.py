@@ -10,7 +10,6 @@ from pipeline.images.containers import find_format, is_tiff, webp_size
 from pipeline.images.decode import ImageLimits, read_header
 from pipeline.job.options import Job
 from pipeline.model.spec import EncoderSpec
-from pipeline.output.codec import id_type
 from pipeline.shards.sample import Sample
 from pipeline.tokenize.members import MemberRules
 from pipeline.tokenize.preprocess import size_filter
@@ -27,7 +26,6 @@ class CostModel:
     def __init__(self, job: Job, spec: EncoderSpec) -> None:
         self._job, self._spec, self._views = job, spec, job.views
         self._rules, self._size_filter = MemberRules(job), size_filter(job)
-        self._id_bytes = id_type(spec.codebook_size).itemsize
         embeddings = [NPY_HEADER + EMBEDDING_BYTES] * 2 if job.clip_embeddings else []
         self._clip_members = [32 + 48 * len(job.clip_labels), *embeddings] if job.clip else []
 
@@ -74,7 +72,7 @@ class CostModel:
                 columns, rows = (side // patch_size for side in geometry.processed_size)
                 tokens = rows * columns
                 sums.update(tokens=tokens, flops=round(self._spec.flops((rows, columns))))
-                members += [NPY_HEADER + tokens * self._id_bytes, BLOCK]
+                members += [NPY_HEADER + self._spec.stored_bytes((rows, columns)), BLOCK]
                 scale = max(scale, geometry.scaled_size[0] / size[0])
             sums.update(images=1, enlarged=int(scale >= ENLARGED))
             members += self._clip_members

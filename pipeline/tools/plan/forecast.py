@@ -37,6 +37,7 @@ class Estimate(TypedDict):
     samples: int
     skipped: int
     filtered: int
+    removed: int
     tokens: int
     input_bytes: int
     output_bytes: int
@@ -115,6 +116,7 @@ def plan(
         samples=round(sums["samples"] * passing),
         skipped=round(sums["skipped"]),
         filtered=round(sums["filtered"] + sums["samples"] * (1 - passing)),
+        removed=round(sums["removed"]),
         tokens=round(sums["tokens"] * passing),
         input_bytes=sum(shard.file.size for shard in work.todo),
         output_bytes=round(sums["output_bytes"] * passing),

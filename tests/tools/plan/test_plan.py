@@ -14,6 +14,8 @@ from tests.support.commands import shardtok_here
 from tests.support.corpus import image_bytes, read_tar, sample_members, write_tar
 from tests.support.operating import job_for, snapshot, tokenize
 
+FATES = "samples", "skipped", "filtered", "removed"
+
 
 @pytest.fixture
 def plan(corpus, tiny_model):
@@ -59,7 +61,7 @@ def test_a_small_corpus_is_foretold_exactly(plan, corpus, tiny_model, options):
     output = tokenize(corpus, tiny_model, **options)
     estimate, truth = planned["estimate"], shardtok_here("status", output, "--json").json
     assert estimate["tokens"] == truth["tokens"]
-    assert [estimate[n] for n in ("samples", "skipped", "filtered")] == [*truth["samples"].values()]
+    assert [estimate[n] for n in FATES] == [*truth["samples"].values()]
     written = sum(path.stat().st_size for path in output.glob("*.tar"))
     assert 0 <= written - estimate["output_bytes"] < 7 * 12_000  # each tar's closing record
 
