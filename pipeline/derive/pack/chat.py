@@ -22,10 +22,13 @@ from pipeline.derive.pack.document import numbered_grids
 from pipeline.derive.pack.layout import find_value
 from pipeline.derive.pack.sequences import IMAGE, TEXT, Span
 from pipeline.derive.pack.tokenizer import CHAT_TEMPLATE, TokenizerFiles
-from pipeline.derive.pack.vocabulary import MAX_CHARACTERS, Vocabulary, too_many_characters
+from pipeline.derive.pack.vocabulary import Vocabulary
 from pipeline.errors import SampleError, UsageError
 from pipeline.output.codec import read_array
 from pipeline.shards.fields import as_text
+
+MAX_TURNS = 2000
+"""With some templates, the conversation is rendered once for each turn."""
 
 # Random, so that no text can hold a marker. Without letters, so that `| upper` keeps it.
 _NONCE = f"\ufdd0{secrets.randbelow(10**15):015d}"
@@ -104,11 +107,11 @@ class Chat:
     def spans(self, fields: Mapping[str, bytes]) -> list[Span]:
         grids = numbered_grids(fields)
         turns = read_turns(find_value(fields, self._path), len(grids), self._path)
-        if len(turns) > self._length:
-            detail = f"the sample has {len(turns):,} turns, and --length is {self._length}"
+        if len(turns) > MAX_TURNS:
+            detail = f"the sample has {len(turns):,} turns, and the limit is {MAX_TURNS:,}"
             raise SampleError("too_long", detail)
-        if sum(len(part or "") for turn in turns for part in turn.content) > MAX_CHARACTERS:
-            raise too_many_characters()
+        said = "".join(part or "" for turn in turns for part in turn.content)
+        self.vocabulary.refuse_long_text(said, self._length)
         ids, loss = self._tokenize(self._render(turns))
         if (written := ids.count(_NO_ID)) != len(grids):
             detail = f"the chat template writes {written} of the sample's {len(grids)} images"

@@ -211,6 +211,7 @@ def test_what_cannot_be_placed_whole_is_skipped_with_its_reason(tmp_path, pack_s
         "image_mismatch-2": said("no place", grids=[A]),
         "too_long-1": said("x" * 600),
         "too_long-2": said("x" * 5_000_000),
+        "too_long-3": sample_of({"c": MESSAGES[1:] * 600}),
         "bad_conversation-1": said("x", "narrator"),
         "bad_conversation-2": said(None),
         "bad_conversation-3": sample_of({"c": []}),
@@ -225,7 +226,7 @@ def test_what_cannot_be_placed_whole_is_skipped_with_its_reason(tmp_path, pack_s
     assert {row["key"]: row["reason"] for row in listed} == {
         key: key.partition("-")[0] for key in samples if key != "fits"
     }
-    assert "Most samples were skipped: 12 of 13" in caplog.text
+    assert "Most samples were skipped: 13 of 14" in caplog.text
 
 
 @pytest.mark.parametrize(
