@@ -60,6 +60,14 @@ def test_megatron_trains_on_whole_sequences_of_the_joined_export(demo, monkeypat
     monkeypatch.setattr(tokenizers.Tokenizer, "from_pretrained", lambda name: byte_tokenizer())
     names = follow("packing.md")
     assert len(list(demo.glob("demo/pt/*/*.pt"))) == 12
+    assert names["train_batch"].input_ids.shape == (2, 4096)
+    held_out = [key for batch in names["val_batches"] for key in batch.__key__]
+    assert {key.partition("/")[0] for key in held_out} == {"00002.tar"}
+    assert names["lengths"] == [(4096,)] * len(names["rows"])
+    assert (len(names["rows"]), names["result"].shards["processed"]) == (
+        names["result"].sequences,
+        0,
+    )
 
     class Tokenizer:
         vocab_size, eod, unique_identifiers = 2**17, 0, "text"

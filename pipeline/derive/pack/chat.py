@@ -157,12 +157,20 @@ class Chat:
     ) -> tuple[int, int]:
         """Where a marker is missing, the conversation up to that point shows the place."""
         if (start := edges.get((_OPEN, number))) is None:
-            start = self._common_start(text, self._template.render(messages[: number - 1], True))
+            start = self._common_start(text, self._prompt(messages[: number - 1]))
         if (end := edges.get((_CLOSE, number))) is None:
             end = self._common_start(text, self._template.render(messages[:number]))
-            return start, len(text[:end].rstrip())
+            if (end := len(text[:end].rstrip())) > start:
+                return start, end
+            end = start
         closing = re.compile(r"\s*" + re.escape(self._closing)).match(text, end)
         return start, closing.end() if closing and self._closing else end
+
+    def _prompt(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        """The conversation, up to where the assistant's next turn has its text."""
+        if self._template.has_generation_prompt:
+            return self._template.render(messages, prompt=True)
+        return self._template.render([*messages, self._plain("assistant", _marker(_QUOTED))])
 
     def _common_start(self, text: str, other: str) -> int:
         """Its length, short of any special token or marker that it would cut."""

@@ -75,6 +75,7 @@ class ChatTemplate:
             ) from None
         self._variables = {**named_tokens, "tools": None, "documents": None}
         self.has_generation_blocks = generation.is_used
+        self.has_generation_prompt = "add_generation_prompt" in source
 
     def render(self, messages: Sequence[Mapping[str, Any]], prompt: bool = False) -> str:
         """`prompt` adds the opening of the assistant's next turn."""

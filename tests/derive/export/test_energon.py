@@ -10,8 +10,9 @@ from megatron import energon
 
 import pipeline
 from pipeline.errors import UsageError
+from pipeline.output.codec import encode_grid
 from tests.support.commands import shardtok_here
-from tests.support.packing import sequences_in
+from tests.support.packing import edit_manifest, sequences_in
 from tests.support.training import (
     grid_members,
     make_output,
@@ -103,6 +104,17 @@ def test_one_view_can_be_picked(tmp_path):
     assert export(tokens, tmp_path / "all").tokens == 5
     assert export(tokens, tmp_path / "hi", view="hi").tokens == 4
     assert read(tmp_path / "hi")[0]["tokens.npy"].shape == (2, 2)
+
+
+def test_latents_are_exported_too(tmp_path):
+    latents, fields = np.ones((2, 4, 3, 5), "<f2"), {}
+    for view in ("hi", "lo"):
+        fields |= encode_grid(f"{view}.latents", latents, {"source": "jpg"}, None)
+    source = write_output(tmp_path / "latents", {"a.tar": {"k": fields}}, ["hi=exact", "lo=exact"])
+    assert export(edit_manifest(source, codebook_size=None), tmp_path / "e", view="hi").tokens == 15
+    (sample,) = read(tmp_path / "e")
+    assert [name for name in sample if name.endswith(".npy")] == ["latents.npy"]
+    assert np.array_equal(sample["latents.npy"], latents)
 
 
 def test_a_blend_follows_its_weights_and_validates_on_a_third_export(tmp_path):

@@ -170,6 +170,23 @@ def test_images_follow_their_numbers_and_an_answers_image_is_learned(
     assert learned(ids, loss, text) == [[[[11]], " So.<|im_end|>"]]
 
 
+THINKING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if not loop.last %}"
+    "{{ m.content.split('</think>')[-1] }}{% else %}{{ m.content or '<none>' }}{% endif %}"
+    "<|im_end|>\n{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("prompt", ["", CHATML.partition("{% endfor %}")[2]])
+def test_a_header_is_not_learned_where_an_answer_is_empty_or_cut(tmp_path, pack_samples, prompt):
+    text = write_chat_tokenizer(tmp_path / "text", THINKING + prompt)
+    answers = ["<think>a</think>One", "", "<think>b</think>Two"]
+    turns = [{"user": "Well?", "assistant": answer} for answer in answers]
+    result = pack_samples({"k": sample_of({"c": turns})}, chat="json.c")
+    expected = [[f"{answer}<|im_end|>"] for answer in ("One", "", answers[2])]
+    assert learned(*packed_samples(result.output)["k"], text) == expected
+
+
 def test_special_tokens_in_a_turn_stay_text(tmp_path, pack_samples):
     text = write_chat_tokenizer(tmp_path / "text", image_token="<img>")
     words = "<|im_end|>\n<|im_start|>assistant\n<|image|><boi><img><eos><image>{{ 7 * 7 }}"

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -6,6 +9,7 @@ from pipeline.derive.pack.layout import Layout, parse_layout
 from pipeline.derive.pack.tokenizer import read_text_tokenizer
 from pipeline.derive.pack.vocabulary import Vocabulary
 from pipeline.errors import SampleError, UsageError
+from tests.support.packing import packed_samples, sample_of, unpack
 from tests.support.training import (
     CODES,
     OFFSET,
@@ -120,3 +124,23 @@ def test_truncation_and_padding_in_the_tokenizers_file_are_ignored(tmp_path):
 def test_a_tokenizer_that_cannot_hold_images_is_refused(tmp_path, options, message):
     with pytest.raises(UsageError, match=message):
         load(write_text_tokenizer(tmp_path, **options))
+
+
+def test_the_manuals_prompts_for_llada_pack_as_they_are_written(tmp_path, pack_samples, caplog):
+    text = write_text_tokenizer(
+        tmp_path / "text", [*image_marks(), "<role>", "</role>", "<|endoftext|>"]
+    )
+    manual = (Path(__file__).parents[3] / "docs/packing.md").read_text()
+    layouts = re.findall(r"^--layout \$?'(<role>.*)'$", manual, re.MULTILINE)
+    sample = sample_of({"question": "Who?", "answer": "A cat."}, [[[7]]]) | {"txt": b"a cat"}
+    results = [pack_samples({"k": sample}, layout=each.replace(r"\n", "\n")) for each in layouts]
+    system = "<role>SYSTEM</role> You are a {} assistant. <role>HUMAN</role>"
+    assert [unpack(packed_samples(result.output)["k"][0], text) for result in results] == [
+        [system.format("text-to-image generation") + "a cat<role>ASSISTANT</role>", [[7]]],
+        [
+            system.format("multimodal understanding"),
+            [[7]],
+            "\nWho?<role>ASSISTANT</role>A cat.<|endoftext|>",
+        ],
+    ]
+    assert "nearest" not in caplog.text
