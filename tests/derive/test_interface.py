@@ -52,10 +52,12 @@ def test_the_functions_attributes_are_the_commands_json_keys():
 def test_mistakes_on_the_command_line_name_the_right_flag():
     make_output("tokens", [2])
     assert pack(text="text/tokenizer.json").returncode == 0
+    same_options = "--to", "packed", "--length", 128, "--text-tokenizer", "text"
     for message, done in {
         "with --to.": shardtok_here("pack", "tokens", "--output", "packed"),
         "--to is required": shardtok_here("export", "tokens", "--format", "parquet"),
         "pass --length 128": pack(length=64),
+        "another output": shardtok_here("pack", make_output("other", [1]), *same_options),
         "only one of": pack("--chat", "json.c", "--layout", "{txt}"),
         "takes two fields": pack("--interleave", "json.texts"),
     }.items():
