@@ -79,7 +79,7 @@ class TokenShards:
     ) -> Iterator[Sample]:
         pool = ThreadPoolExecutor(REQUESTS_AHEAD, "shardtok-loader")
         # The pool works in order, so a shard is being located before any fetch waits for that.
-        located = lru_cache(SHARDS_REMEMBERED)(partial(pool.submit, locate))
+        located = lru_cache(SHARDS_REMEMBERED)(lambda name: pool.submit(locate, name))
         requests = ((part, pool.submit(self._fetch, part, located(part[0]))) for part in parts)
         try:
             ahead = deque(islice(requests, REQUESTS_AHEAD))
