@@ -1,4 +1,5 @@
 import json
+import re
 
 from tests.support.clip import save_transformers
 from tests.support.commands import shardtok_here
@@ -18,6 +19,9 @@ def test_a_trial_shows_the_scores_and_tells_the_plan_what_they_filter(corpus, ti
     page = (tmp_path / "page.html").read_text()
     assert "for 12 samples" in page and f"--min-clip-score {threshold}" in page
     assert f"<title>{scores[-1]:.2f}: " in page
+    cut = page.partition("Just below the CLIP threshold")[2].partition("</section>")[0]
+    assert re.findall(r"score <b>(.*?)</b>", cut) == [f"{score:.3f}" for score in scores[3::-1]]
+    assert cut.count("data:image/jpeg") == cut.count(">caption ") == 4
 
     options = "--model", tiny_model, "--clip", clip, "--min-clip-score", threshold, "--json"
     estimate = shardtok_here("plan", "--input", corpus, "--output", output, *options).json[
