@@ -127,6 +127,9 @@ def _sequence_lines(sequence: ShownSequence) -> Lines:
     else:
         yield "loss", f"on the {counted(sequence.loss_tokens, 'token')} in {opening} {closing}"
     for sample in sequence.samples:
-        yield "sample", f"{sample.key}, {counted(sample.length, 'token')} from {sample.start:,}"
+        yield (
+            "sample",
+            f"{sample.key}, {counted(sample.length, 'token')} from position {sample.start:,}",
+        )
         texts = (f"{opening}{s.text}{closing}" if s.loss else s.text for s in sample.spans)
         yield "", "".join(texts)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
+from pipeline.derive.pack.tokenizer import DEFINITION, load_definition, read_text_tokenizer
 from pipeline.errors import ShardtokError, UsageError
-from pipeline.extras import import_extra
 from pipeline.output.codec import PackedSequence
 from pipeline.output.manifest import Manifest
 from pipeline.output.packed import PackedVocabulary
@@ -105,19 +106,26 @@ class Detokenizer:
 def load_detokenizer(manifest: Manifest, text_tokenizer: str | None = None) -> Detokenizer:
     """A tokenizer that the user names must load. The one on record may have moved."""
     vocabulary = PackedVocabulary.of(manifest)
-    offset = vocabulary.image_token_offset
-    codes = np.arange(0) if offset is None else offset + np.arange(manifest.codebook_size or 0)
+    offset, count = vocabulary.image_token_offset, manifest.codebook_size or 0
+    codes = np.arange(0) if offset is None else offset + np.arange(count)
     if not (name := text_tokenizer or vocabulary.text_tokenizer):
         return Detokenizer(codes, problem="the pack does not record where its text tokenizer lies")
     try:
-        definition = open_folder(name, ["tokenizer.json"]).read("tokenizer.json")
+        definition = open_folder(name.removesuffix(DEFINITION) or ".", [DEFINITION]).read(
+            DEFINITION
+        )
         if hashlib.sha256(definition).hexdigest() != manifest.recipe["text_tokenizer"]:
             raise UsageError("This tokenizer.json is not the one that the pack was written with.")
-        tokenizer = import_extra("tokenizers", "train").Tokenizer.from_buffer(definition)
+        tokenizer = load_definition(name, definition)
     except ShardtokError as error:
         if text_tokenizer:
             raise UsageError(f"bad --text-tokenizer: {error}") from None
         return Detokenizer(codes, problem=f"{name} cannot be used: {str(error).rstrip('.')}")
+    if offset is None:
+        # Only a preset says how codes are named. Under another template they are written out.
+        with suppress(UsageError):
+            template = manifest.recipe["image_template"]
+            codes = read_text_tokenizer(name, count, image_template=template).code_ids
     return Detokenizer(codes, tokenizer)
 
 
