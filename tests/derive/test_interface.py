@@ -57,7 +57,7 @@ def test_mistakes_on_the_command_line_name_the_right_flag():
         "with --to.": shardtok_here("pack", "tokens", "--output", "packed"),
         "--to is required": shardtok_here("export", "tokens", "--format", "parquet"),
         "pass --length 128": pack(length=64),
-        "another output": shardtok_here("pack", make_output("other", [1]), *same_options),
+        "another --to": shardtok_here("pack", make_output("other", [1]), *same_options),
         "only one of": pack("--chat", "json.c", "--layout", "{txt}"),
         "takes two fields": pack("--interleave", "json.texts"),
     }.items():
