@@ -119,7 +119,7 @@ def shards_of(task: Task, root: str) -> list[Shard]:
         raise UsageError(
             f"{redact(stray.url)} lies outside the input root {root}, from which this output "
             f"names its shards. {add if has_parent else ''}If the same corpus has moved, pass "
-            "--input-moved. For another corpus, choose another output."
+            "--input-moved. For another corpus, choose another --output."
         )
     shards = name_shards(task.inputs.files, root, task.options.exclude)
     inside_output = join(task.output.url)

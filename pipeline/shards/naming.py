@@ -54,7 +54,7 @@ def name_shards(files: Iterable[Entry], root: str, exclude: Sequence[str] = ()) 
         if source is None:
             raise UsageError(
                 f"{redact(file.url)} lies outside the input root {root}, from which this output "
-                "names its shards. Choose another output, or pass --input-moved if the same "
+                "names its shards. Choose another --output, or pass --input-moved if the same "
                 "corpus now lies elsewhere."
             )
         if is_excluded(source, exclude):
