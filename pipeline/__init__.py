@@ -27,7 +27,9 @@ _HOMES = {
     "load_clip_weights": "clip.importing.checkpoint",
     "pack": "derive.pack.api",
     "plan": "tools.plan.forecast",
+    "remove": "derive.remove",
     "run": "tokenize.task",
+    "select": "derive.select",
 }
 
 __all__ = sorted(_HOMES)

@@ -108,6 +108,12 @@ def job(corpus, tiny_model, tmp_path):
 
 
 @pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """For tests that name lists, whose indexes are kept in the user's cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
 

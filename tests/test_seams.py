@@ -15,7 +15,7 @@ import pipeline
 from pipeline.errors import UsageError
 from pipeline.execution.driver import execute
 from pipeline.shards import formats
-from pipeline.tokenize import preprocess, task
+from pipeline.tokenize import selection, task
 from tests.support.commands import shardtok_here
 from tests.support.corpus import image_bytes, read_tar, shard_bytes, write_tar
 from tests.support.operating import tokenize
@@ -60,8 +60,7 @@ def test_a_new_format_gives_the_output_of_a_tar_and_every_tool_reads_it(
 
 def test_a_new_filter_is_counted_and_binds_the_output(examples, job, out, monkeypatch):
     with monkeypatch.context() as patch:
-        for module in (preprocess, task):
-            patch.setattr(module, "make_filters", lambda _: [examples["CaptionFilter"]("0002")])
+        patch.setattr(selection, "make_filters", lambda _: [examples["CaptionFilter"]("0002")])
         summary = job()
     assert (summary.reasons("filtered"), summary.samples["written"]) == ({"word": 4}, 20)
     with pytest.raises(UsageError, match="written with without_word 0002"):

@@ -64,6 +64,34 @@ def test_it_resumes_without_redoing_a_shard(stored, ledger):
     assert json.loads((stored / "output/sizes.json").read_text()).keys() > {"a.tar", "part/b.tar"}
 
 
+def test_it_gets_tables_without_the_encoder_and_keeps_its_bytes(stored):
+    output = stored / "output"
+    with pytest.raises(pipeline.ShardtokError, match="--add-tables"):
+        pipeline.select(output, to="unique", dedup="image")
+    pipeline.run(job(stored, output, input_moved=True))
+    before = shard_bytes(output)
+    run = pipeline.run(job(stored, output, add_tables=True)).as_json()["run"]
+    assert (run["images"], run["reused"], shard_bytes(output)) == (0, 4, before)
+    assert pipeline.select(output, to="unique", dedup="similar", executor="inline").exit_status == 0
+
+
+def test_samples_are_selected_and_removed_without_tables(stored, own_cache):
+    output, listed = stored / "output", stored / "list.txt"
+    listed.write_text("caption 2\n")
+    with pytest.raises(pipeline.ShardtokError, match="--add-tables"):
+        pipeline.remove(output, list=listed, by="sha256")
+    few = pipeline.select(
+        output, to="few", omit=listed, by="txt", where="width > 1", executor="inline"
+    )
+    assert (few.samples["written"], few.samples["filtered"]) == (3, 1)
+    assert pipeline.remove(output, list=listed, by="txt").matched == 1
+    assert shard_bytes(output) == shard_bytes(stored / "few")
+    assert json.loads((output / "_meta/dataset.json").read_text())["format"] == 2
+    samples = shardtok_here("status", output, "--json").json["samples"]
+    assert samples == {"written": 3, "skipped": 1, "filtered": 1, "removed": 1}
+    assert shardtok_here("verify", output).returncode == 0
+
+
 def test_its_recipe_still_gives_its_samples(stored, tmp_path):
     pipeline.run(job(stored, tmp_path / "again"))
     for name in shard_bytes(FIXTURE / "output"):

@@ -23,7 +23,8 @@ from pipeline.images.resize import resize_in_use
 from pipeline.images.views import parse_views
 from pipeline.model.config import TokenizerConfig
 from pipeline.shards.sample import Sample
-from pipeline.tokenize.preprocess import Prepared, Preprocessor
+from pipeline.tokenize.prepared import Prepared
+from pipeline.tokenize.preprocess import Preprocessor
 
 SIZES = [(256, 256), (512, 512), (1024, 768), (2048, 1536), (4000, 3000)]
 VIEWS = ["bucket:256", "bucket:512", "native:800"]

@@ -24,6 +24,7 @@ from pipeline.cli.plan import plan
 from pipeline.cli.printing import log, print_json, say, start_logging
 from pipeline.cli.report import report
 from pipeline.cli.run import run
+from pipeline.cli.select import remove, select
 from pipeline.cli.show import show
 from pipeline.cli.status import status
 from pipeline.cli.usage import Command, Commands
@@ -89,6 +90,8 @@ _COMMANDS: dict[Callable[..., None], str] = {
     show: "Print one sample or one packed sequence.",
     encode: "Print the token ids of single images.",
     ingest: "Make input shards from images and captions.",
+    select: "Make a subset, a split or new captions from an output.",
+    remove: "Take listed samples out of an output for good.",
     pack: "Pack an output into sequences of one length.",
     export: "Write an output in another program's format.",
     fit: "Make a tokenizer from a pretrained ViT and a corpus.",

@@ -106,6 +106,12 @@ def _notes(summary: Summary) -> Iterator[str]:
     for name, (noun, words) in _NOTES.items():
         if summary.counts[name]:
             yield f"{counted(summary.counts[name], noun)} {words}."
+    if reused := summary.this_run.get("reused"):
+        yield f"This run reused the ids of {counted(reused, 'image')}."
+    for option, unmatched in summary.unmatched.items():
+        if count := unmatched["count"]:
+            examples = ", ".join(map(repr, unmatched["examples"]))
+            yield f"Entries of --{option} that matched no sample: {count:,}, such as {examples}."
     if gone := summary.input_gone:
         yield (
             f"The input of {counted(len(gone), 'shard')} was removed, such as {gone[0]}. "

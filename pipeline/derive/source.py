@@ -16,14 +16,14 @@ from pipeline.job.derive import DeriveOptions
 from pipeline.job.recipe import recipe_of
 from pipeline.output.layout import INDEX, Output
 from pipeline.output.ledger import Ledger
-from pipeline.output.manifest import Manifest, read_manifest
+from pipeline.output.manifest import Manifest, find_manifest, read_manifest
 from pipeline.output.reader import ShardReader, indexed_shards
 from pipeline.output.spool import Spool
 from pipeline.resources import Resources
 from pipeline.shards.discover import Inputs
 from pipeline.shards.naming import source_of
 from pipeline.shards.sample import InputFile, Sample
-from pipeline.storage import Entry, join, protocol
+from pipeline.storage import Entry, join
 from pipeline.wording import counted
 
 log = logging.getLogger(__name__)
@@ -48,17 +48,20 @@ class SourceOutput:
     @classmethod
     def open(cls, output: Output, kind: str, options: DeriveOptions) -> SourceOutput:
         """The source's storage options hold for `--to` too, if that is the same kind of store."""
-        alike = protocol(options.to) == protocol(output.url)
-        to = Output.at(options.to, output.storage.options if alike else None)
+        to = output.beside(options.to)
         if source_of(join(to.url, INDEX), output.url) or source_of(join(output.url, INDEX), to.url):
             raise UsageError(
                 f"--to {to} overlaps {output}, which is the output that is read. "
                 "Choose a folder beside it."
             )
         manifest = read_manifest(output, kind)
-        checksums = {shard.url: shard.sha256 for shard in indexed_shards(output)}
+        # A removal may have taken every sample, and `to` must then lose them too.
+        ledger = Ledger.load(output)
+        is_emptied = ledger.counts()["removed"] and not ledger.counts()["written"]
+        shards = [] if is_emptied and find_manifest(to) else indexed_shards(output)
+        checksums = {shard.url: shard.sha256 for shard in shards}
         listed = output.storage.list(output.url)
-        if pending := Ledger.load(output).pending:
+        if pending := ledger.pending:
             unfinished = counted(len(pending), "unfinished shard")
             log.warning("%s has %s. Run this again once it is complete.", output, unfinished)
         files = {name: listed[name] for name in checksums if name in listed}

@@ -75,6 +75,7 @@ def run_attempt(
             finished_at=time.time(),
             run=context.run,
             node=node,
+            revision=stats.revision,
         )
         writing_since, keep_old = time.perf_counter(), context.task.trash_days > 0
         with attempt.timed("write"):

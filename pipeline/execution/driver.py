@@ -20,8 +20,9 @@ from pipeline.execution.plan import WHY_AGAIN, Plan, make_plan
 from pipeline.execution.progress import Meter
 from pipeline.execution.recorder import RunRecorder
 from pipeline.execution.signals import interruptible, raise_if_interrupted
-from pipeline.execution.task import RunContext, Task
+from pipeline.execution.task import Hooks, RunContext, Task
 from pipeline.execution.tracker import Update
+from pipeline.output.attachments import attached
 from pipeline.output.lease import Lease, hold_lease
 from pipeline.output.records import as_mapping
 from pipeline.output.runs import Progress
@@ -55,6 +56,8 @@ def execute(
                     updates = _run_workers(task, plan, lease, ray, on_wait)
                     stop = _follow(updates, Meter(plan.todo), lease, recorder, on_progress)
                 summary = recorder.finish(stop)
+                if summary.shards["processed"] and not stop:
+                    summary = task.hooks.conclude(summary, recorder.state)
             except KeyboardInterrupt:
                 _finish_quickly(recorder)
                 raise
@@ -70,6 +73,7 @@ def _prepare(
     writer = OutputWriter(task.output, lease.check)
     try:
         on_wait("the listing of the output")
+        task.hooks.before_planning(writer)
         listings = take_listings(task)
         on_wait("the checksums of copied shards")
         if recover(listings, writer):
@@ -93,8 +97,9 @@ def _run_workers(
     for why, words in WHY_AGAIN.items():
         if names := sorted(name for name in plan.why if plan.why[name] == why):
             log.info("Doing %s again, as %s: %s.", counted(len(names), "shard"), words, some(names))
+    task = task.hooks.for_shards(task, plan.state, plan.todo)
     # Workers hear of their shards one by one, and need not hold the whole list.
-    task = replace(task, inputs=Inputs((), task.inputs.root))
+    task = replace(task, inputs=Inputs((), task.inputs.root), hooks=Hooks())
     context = RunContext(task, plan.state.manifest.fingerprint, lease.number, lease.run)
     if task.options.executor == "inline":
         on_wait("the worker to load")
@@ -105,7 +110,11 @@ def _run_workers(
     # Only now, because Ray reads some of its settings when it is imported.
     from pipeline.execution.cluster.pool import run_pool
 
-    yield from run_pool(context, plan, is_own)
+    with ExitStack() as files:
+        if task.attachments and not is_own:
+            on_wait("the upload of the lists")
+            files.enter_context(attached(task.attachments, OutputWriter(task.output, lease.check)))
+        yield from run_pool(context, plan, is_own)
 
 
 def _follow(

@@ -62,6 +62,8 @@ class Listings:
     matches: Mapping[str, Match] = field(default_factory=dict)
     stored: OutputState | None = None
     """The output as it lies. `state` has the names that its shards get under a wider root."""
+    outdated: Set[str] = frozenset()
+    """Finished shards that the task wants done again, whether or not their input has changed."""
     is_moved: bool = False
     """The corpus is said to lie elsewhere now. Checksums have yet to show that it is the same."""
 
@@ -156,6 +158,7 @@ def take_listings(task: Task, returned: Set[str] = frozenset()) -> Listings:
         gone=missing | gone,
         searched=source_of(task.inputs.root, root),
         stored=stored,
+        outdated=task.hooks.outdated(stored, by_name.keys() & stored.ledger.done.keys()),
         is_moved=is_moved,
     )
     if is_moved and not listings.familiar_inputs():

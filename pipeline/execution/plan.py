@@ -16,6 +16,7 @@ from pipeline.storage import BROKEN_LINK, below, join
 
 WHY_AGAIN = {
     "changed": "the input has changed",
+    "outdated": "the output lacks its table, or a list, a join or the duplicates have changed",
     "missing": "the output is missing",
     "damaged": "the output is damaged",
     "unrecorded": "the record of the input is lost",
@@ -96,7 +97,8 @@ def _why_undone(shard: Shard, listings: Listings) -> Pending | None:
     state = listings.state
     pending, entry = state.ledger.pending.get(shard.name), state.ledger.done.get(shard.name)
     if entry and not listings.input_changed(shard):
-        return None
+        is_outdated = shard.name in listings.outdated and not _is_away(shard, state.ledger)
+        return Pending(shard.source, "outdated") if is_outdated else None
     if pending and pending.reason == LOST:
         return Pending(shard.source, "damaged" if shard.name in state.files else "missing")
     if entry and not (pending and pending.why == "failed"):

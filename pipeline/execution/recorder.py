@@ -46,6 +46,8 @@ class RunRecorder:
     ) -> None:
         """`state` is the output's once the plan has been applied."""
         self._plan, self._applied, self._lease = plan, state, lease
+        self.state = state
+        """After `finish`, the output as the run has left it."""
         self._done, self._pending = dict(state.ledger.done), dict(state.ledger.pending)
         self._totals: Mapping[str, float] = {}
         self._settings: Mapping[str, Any] = {}
@@ -88,7 +90,7 @@ class RunRecorder:
                 state = self._writer(state.output).withdraw(state, unfinished)
         except StorageError as error:
             stop = stop or error
-        summary = self._summarize(state, stop)
+        self.state, summary = state, self._summarize(state, stop)
         # If storage has just failed, the summary says so, and another long wait would not help.
         with suppress(StorageError):
             self._impatient_writer().put_run_record(self._final_record(summary, stop))

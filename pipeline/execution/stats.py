@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pipeline.errors import SampleError
 
 FATES = ("written", "skipped", "filtered")
+EXAMPLES = 3
+"""Of each reason, in the receipt of a shard whose table lists every sample."""
+MOST_FIELD_SETS, OTHER_FIELD_SETS = 32, "others"
+"""The sets of field names are stored with every shard's record, so they are bounded."""
 
 
 class ShardStats:
@@ -19,6 +24,7 @@ class ShardStats:
         self.skipped: list[dict[str, Any]] = []
         self.filtered: list[dict[str, Any]] = []
         self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.revision = ""
         self.bytes_read = 0
         self.samples_read = 0
         """Counted by a worker that reads ahead of its work."""
@@ -26,7 +32,7 @@ class ShardStats:
 
     @property
     def samples_done(self) -> int:
-        return sum(self.counts[fate] for fate in FATES)
+        return sum(self.counts[fate] for fate in (*FATES, "removed"))
 
     @property
     def bytes_done(self) -> int:
@@ -44,9 +50,20 @@ class ShardStats:
             {"key": key, "field": error.field, "reason": error.reason, "detail": error.detail}
         )
 
-    def filter(self, key: str, reason: str, **facts: Any) -> None:
-        self.counts.update(("filtered", f"filtered:{reason}"))
-        self.filtered.append({"key": key, "reason": reason, **facts})
+    def leave_out(self, key: str, fate: str, reason: str | None, **facts: Any) -> None:
+        """For a shard with a table: counts the sample, and keeps it only as an example."""
+        self.counts[fate] += 1
+        if reason:
+            self.counts[f"{fate}:{reason}"] += 1
+            if self.counts[f"{fate}:{reason}"] <= EXAMPLES:
+                getattr(self, fate).append({"key": key, "reason": reason, **facts})
+
+    def add_to_histograms(self, bins: Mapping[str, Iterable[str]]) -> None:
+        for name, own in bins.items():
+            for each in own:
+                counts = self.histograms[name]
+                is_full = name == "fields" and each not in counts and len(counts) >= MOST_FIELD_SETS
+                counts[OTHER_FIELD_SETS if is_full else each] += 1
 
     def add_seconds(self, stage: str, seconds: float) -> None:
         with self._timing:

@@ -1,18 +1,23 @@
-"""What the executor is asked to do. `run`, `pack` and `export` differ only in their task."""
+"""The executor's task. `run`, `select`, `pack` and `export` differ only in their task."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from pipeline.job.execution import Execution
+from pipeline.output.attachments import Attachment
 from pipeline.output.layout import Output
 from pipeline.output.manifest import Manifest
 from pipeline.output.spool import Spool
+from pipeline.output.state import OutputState
+from pipeline.output.summary import Summary
+from pipeline.output.writer import OutputWriter
 from pipeline.resources import Resources
 from pipeline.shards.discover import Inputs
+from pipeline.shards.naming import Shard
 from pipeline.shards.sample import InputFile
 from pipeline.storage import Storage
 
@@ -29,6 +34,25 @@ class Worker(Protocol):
 
 
 OpenWorker = Callable[[Resources], AbstractContextManager[Worker]]
+
+
+class Hooks:
+    """What a task may add to the driver's steps. They run under the lease, and are not pickled."""
+
+    def before_planning(self, writer: OutputWriter) -> None:
+        """The output has not been listed yet, and may have no manifest."""
+
+    def outdated(self, state: OutputState, shards: Collection[str]) -> Set[str]:
+        """Of these finished shards, those to do again even if their input is unchanged."""
+        return frozenset()
+
+    def for_shards(self, task: Task, state: OutputState, shards: Sequence[Shard]) -> Task:
+        """The task as the workers get it, now that their shards are known."""
+        return task
+
+    def conclude(self, summary: Summary, state: OutputState) -> Summary:
+        """After a run that did some shards."""
+        return summary
 
 
 @dataclass(frozen=True)
@@ -48,6 +72,8 @@ class Task:
     """How long a sound shard is kept after it has left the output."""
     paths: Mapping[str, str] = field(default_factory=dict)
     """By flag, the local paths besides input and output that workers must see too."""
+    hooks: Hooks = field(default_factory=Hooks)
+    attachments: Sequence[Attachment] = ()
 
 
 @dataclass(frozen=True)

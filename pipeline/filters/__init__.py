@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, Protocol
 
-from pipeline.shards.sample import Sample
+from pipeline.filters.candidate import Candidate
 
 
 class SampleFilter(Protocol):
@@ -15,5 +15,9 @@ class SampleFilter(Protocol):
     def recipe(self) -> Mapping[str, Any]:
         """What decides its answers, by option. For a file that is a digest, and not its path."""
 
-    def __call__(self, shard: str, sample: Sample) -> str | None:
-        """None keeps the sample. A word filters it, and is the reason in the receipt."""
+    @property
+    def paths(self) -> Set[str]:
+        """The names that it reads, such as `width` or `json.uid`."""
+
+    def __call__(self, sample: Candidate) -> str | None:
+        """None keeps the sample. A word filters it, and is the reason in the sample table."""

@@ -2,37 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.errors import SampleError
-from pipeline.images.decode import ImageLimits, read_header
-from pipeline.shards.sample import Sample
+from pipeline.filters.candidate import Candidate
 
 
 @dataclass(frozen=True)
 class SizeFilter:
     min_side: int | None
     max_aspect: float | None
-    image_files: Callable[[Sample], Iterable[tuple[bytes, int]]]
-    """Gives the bytes and the page of each image."""
-    limits: ImageLimits
     drops_bad_images: bool = False
+    paths = frozenset({"width", "height"})
 
     @property
     def recipe(self) -> Mapping[str, Any]:
         return {"min_side": self.min_side, "max_aspect": self.max_aspect}
 
-    def __call__(self, shard: str, sample: Sample) -> str | None:
-        for data, page in self.image_files(sample):
-            try:
-                size = read_header(data, self.limits, page).size
-            except SampleError:
-                if self.drops_bad_images:
-                    continue
+    def __call__(self, sample: Candidate) -> str | None:
+        for width, height in zip(sample.values("width"), sample.values("height"), strict=True):
+            if width is None and not self.drops_bad_images:
                 return None  # Decoding meets the same error, and skips the sample for it.
-            if reason := self.reason_for(size):
+            if width is not None and (reason := self.reason_for((width, height))):
                 return reason
         return None
 

@@ -9,6 +9,7 @@ from pydantic import field_validator, model_validator
 from pipeline.errors import UsageError
 from pipeline.images.views import View, parse_views
 from pipeline.job.execution import Execution
+from pipeline.job.selection import SelectionOptions
 from pipeline.job.validation import InRecipe, Text, Texts, Words, flag_name, option
 from pipeline.model.source import DEFAULT_MODEL
 
@@ -29,7 +30,7 @@ def _unless(value: str, *defaults: str) -> str | None:
     return None if value in defaults else value
 
 
-class Job(Execution):
+class Job(SelectionOptions, Execution):
     """What to tokenize, how, and where to. Each argument is an option of `shardtok run`."""
 
     takes_job_file: ClassVar[bool] = True
@@ -112,6 +113,18 @@ class Job(Execution):
         "without them.",
         recipe=True,
     )
+    reuse: Texts = option(
+        (), "Take the ids of unchanged images from this other output. Repeatable.", "OUTPUT"
+    )
+    add_tables: bool = option(
+        False, "Give finished shards that lack a sample table one, and keep their ids."
+    )
+    filter: Text | None = option(
+        None,
+        "Your own function: it gets a sample's fields, and returns None or a reason to filter it.",
+        "MODULE:FUNCTION",
+        recipe=True,
+    )
     min_side: int | None = option(
         None,
         "Filter out samples with an image whose shorter side is below this.",
@@ -175,7 +188,7 @@ class Job(Execution):
         return specs
 
     @model_validator(mode="after")
-    def _check_clip(self) -> Self:
+    def _check_combinations(self) -> Self:
         asked = {
             "min_clip_score": self.min_clip_score is not None,
             "clip_labels": bool(self.clip_labels),
@@ -184,6 +197,8 @@ class Job(Execution):
         for key, is_set in asked.items():
             if is_set and not self.clip:
                 raise UsageError(f"{flag_name(key)} needs a model: pass --clip MODEL.")
+        if self.by and not (self.keep or self.omit):
+            raise UsageError("--by has no effect without --keep or --omit.")
         if "{}" not in self.clip_template:
             raise UsageError("--clip-template needs {} where the label goes.")
         return self

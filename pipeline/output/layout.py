@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.shards.discover import OUTPUT_MARK
-from pipeline.storage import Storage, join, normalize, redact
+from pipeline.storage import Storage, join, normalize, protocol, redact
 
 META = "_meta/"
 MANIFEST = OUTPUT_MARK
@@ -42,6 +42,10 @@ class Output:
 
     def read(self, relative: str) -> bytes:
         return self.storage.read(self.path(relative))
+
+    def beside(self, url: str) -> Output:
+        """Another place. It gets this one's storage options, if it is in the same kind of store."""
+        return Output.at(url, self.storage.options if protocol(url) == protocol(self.url) else None)
 
     def with_patience(self, seconds: float) -> Output:
         """The same place, with a failing request repeated for only this long."""

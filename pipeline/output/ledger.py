@@ -44,6 +44,7 @@ class LedgerEntry:
     input_sha256: str = field(default="", compare=False)
     """Empty in the ledger of release 0.1.0, where only the receipt has it."""
     table_sha256: str | None = None
+    revision: str = ""
 
     @property
     def settings(self) -> dict[str, Any]:

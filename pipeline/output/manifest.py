@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -61,6 +61,16 @@ def find_manifest(output: Output) -> Manifest | None:
             "output again: that rebuilds it from the receipts."
         )
     return manifest
+
+
+def sources_of(output: Output, manifest: Manifest) -> Iterator[tuple[Output, Manifest]]:
+    """The outputs that this one was derived from, the nearest first, as far as they exist."""
+    seen = {output.url}
+    while manifest.is_derived and (output := output.beside(manifest.input_root)).url not in seen:
+        if (source := find_manifest(output)) is None:
+            return
+        seen.add(output.url)
+        yield output, (manifest := source)
 
 
 def has_sound_manifest(output: Output) -> bool:

@@ -50,6 +50,8 @@ class Receipt:
     table_sha256: str | None = None
     blocks: Mapping[str, Any] | None = None
     """The fields of `Blocks`."""
+    revision: str = ""
+    """A digest of what the shard depends on besides its input and the recipe, if anything."""
 
     @classmethod
     def parse(cls, data: bytes) -> Receipt | None:

@@ -14,7 +14,11 @@ from pipeline.output.layout import META
 from pipeline.storage import redact
 
 RUNS = META + "runs/"
-RUN_COUNTS = {"images": "Images tokenized, once for each view.", "tokens": "Tokens made."}
+RUN_COUNTS = {
+    "images": "Images tokenized, once for each view.",
+    "reused": "Images whose ids were reused, once for each view.",
+    "tokens": "Tokens made.",
+}
 """The counts, besides those of samples, that a run totals as it goes and exports as metrics."""
 RUN_LIBRARIES = ("shardtok", "python", "ray", "torch", "pillow", "numpy", "s3fs")
 
@@ -52,7 +56,7 @@ class Progress:
 
 def progress_count(totals: Mapping[str, float]) -> int:
     """What `Progress.images` counts. Tasks that see no images, such as packing, count samples."""
-    return int(totals.get("images") or totals.get("written", 0))
+    return int(totals.get("images", 0) + totals.get("reused", 0) or totals.get("written", 0))
 
 
 def run_path(run: str) -> str:

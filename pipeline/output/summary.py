@@ -38,6 +38,8 @@ class Summary:
     exit_status: int = 0
     advice: str | None = None
     """What to change, if this run's devices waited for the rest of their workers."""
+    unmatched: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """For `keep`, `omit` and `join`: the `count` of unmatched entries, and `examples`."""
 
     @property
     def samples(self) -> dict[str, int]:
@@ -70,6 +72,8 @@ class Summary:
             "settings": self.settings,
             "input_gone": self.input_gone,
         }
+        if self.unmatched:
+            values["unmatched"] = self.unmatched
         if self.this_run:
             values["run"] = {
                 **{name: int(self.this_run.get(name, 0)) for name in _RUN_COUNTS},

@@ -6,15 +6,15 @@ import base64
 import hashlib
 import io
 import zlib
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.errors import NotFoundError, ShardError
 from pipeline.output.layout import Output, table_path
+from pipeline.output.receipt import Receipt
 from pipeline.output.state import OutputState
 
 _MATCHED = "shardtok.matched."
@@ -38,6 +38,13 @@ class SampleRow(NamedTuple):
     """Why a sample was skipped, in words."""
     caption_sha256: str | None = None
     """Of the caption that `clip_score` is for."""
+    page: int | None = None
+    """Of a TIFF, where pages are numbered."""
+
+    @property
+    def is_dropped(self) -> bool:
+        """An unreadable image of a sample that was written without it."""
+        return self.status == "written" and self.reason is not None
 
 
 _NUMBER_TYPES = {
@@ -45,6 +52,7 @@ _NUMBER_TYPES = {
     "width": "int32",
     "height": "int32",
     "tokens": "int32",
+    "page": "int32",
     "clip_score": "float64",
 }
 
@@ -60,6 +68,12 @@ class SampleTable:
     def written(self) -> list[Sequence[SampleRow]]:
         """In the order of the shard's tar."""
         return [rows for rows in self.samples if rows[0].status == "written"]
+
+    @property
+    def has_hashes(self) -> bool:
+        """False for one that `select` made from a shard without a table."""
+        rows = (row for rows in self.written for row in rows if row.field and not row.is_dropped)
+        return all(row.sha256 for row in rows)
 
     def encode(self, shard: str) -> bytes:
         import pyarrow as pa
@@ -87,7 +101,7 @@ class SampleTable:
             rows = map(SampleRow, *(table[name].to_pylist() for name in SampleRow._fields))
             notes = {key.decode(): value for key, value in (table.schema.metadata or {}).items()}
             return cls(
-                [list(sample) for _, sample in groupby(rows, lambda row: row.key)],
+                _by_sample(rows),
                 {k.removeprefix(_MATCHED): _unpack(v) for k, v in notes.items() if _MATCHED in k},
             )
         except (pa.ArrowException, OSError, KeyError, ValueError, zlib.error):
@@ -110,6 +124,10 @@ def read_rows(state: OutputState, shard: str) -> list[SampleRow]:
         return []
     if table := read_table(state.output, shard, receipt.table_sha256):
         return [row for rows in table.samples for row in rows]
+    return listed_rows(receipt)
+
+
+def listed_rows(receipt: Receipt) -> list[SampleRow]:
     return [
         SampleRow(
             listed["key"],
@@ -124,9 +142,27 @@ def read_rows(state: OutputState, shard: str) -> list[SampleRow]:
     ]
 
 
+def best_score(rows: Iterable[SampleRow]) -> float | None:
+    """A sample's CLIP score. Of several images the best one counts."""
+    return max((row.clip_score for row in rows if row.clip_score is not None), default=None)
+
+
 def valid_text(name: str) -> str:
     """A tar's names may be any bytes, and Parquet's text must be UTF-8."""
     return name if name.isascii() else name.encode(errors="backslashreplace").decode()
+
+
+def _by_sample(rows: Iterable[SampleRow]) -> list[list[SampleRow]]:
+    """Neighbours may share a key. Then one is skipped for it, or they repeat a field."""
+    samples: list[list[SampleRow]] = []
+    for row in rows:
+        last = samples[-1] if samples else ()
+        is_alike = last and (last[0].key, last[0].status) == (row.key, row.status)
+        if is_alike and row.field and all(each.field not in (None, row.field) for each in last):
+            samples[-1].append(row)
+        else:
+            samples.append([row])
+    return samples
 
 
 def _pack(numbers: Set[int]) -> bytes:

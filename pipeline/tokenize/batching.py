@@ -22,7 +22,7 @@ from pipeline.model.spec import Encoded, EncodedBatch, ImageEncoder
 if TYPE_CHECKING:
     import numpy as np
 
-    from pipeline.tokenize.preprocess import Prepared, SizedImage
+    from pipeline.tokenize.prepared import Prepared, SizedImage
 
 T = TypeVar("T")
 R = TypeVar("R")

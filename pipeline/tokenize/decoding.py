@@ -11,7 +11,8 @@ from contextlib import ExitStack, contextmanager
 from pipeline.execution.attempt import Attempt
 from pipeline.shards.sample import Sample
 from pipeline.tokenize.isolation import IsolatedPreprocessor
-from pipeline.tokenize.preprocess import LeftOut, Prepared, Preprocessor
+from pipeline.tokenize.prepared import LeftOut, Prepared
+from pipeline.tokenize.preprocess import Earlier, Preprocessor
 
 MOST_PIXELS = 100_000_000
 """Being decoded at once in a worker, at up to 16 bytes each. A larger image is decoded alone."""
@@ -49,7 +50,9 @@ class Decoders:
         self._pool = ThreadPoolExecutor(threads, "decode")
         self._budget = PixelBudget(MOST_PIXELS)
 
-    def map_ahead(self, samples: Iterator[Sample], attempt: Attempt) -> Generator[Result]:
+    def map_ahead(
+        self, samples: Iterator[Sample], attempt: Attempt, earlier: Earlier | None = None
+    ) -> Generator[Result]:
         """Each sample's result, in order."""
         shard = attempt.shard.name
         with ExitStack() as stack:
@@ -60,8 +63,8 @@ class Decoders:
             def prepare(sample: Sample) -> Result:
                 with attempt.timed("decode"):
                     if child:
-                        return child.prepare(sample, shard)
-                    return self._preprocessor.prepare(sample, shard, self._budget.admit)
+                        return child.prepare(sample, shard, earlier)
+                    return self._preprocessor.prepare(sample, shard, self._budget.admit, earlier)
 
             def submit(sample: Sample) -> Future[Result]:
                 attempt.stats.samples_read += 1

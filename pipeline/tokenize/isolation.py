@@ -15,7 +15,8 @@ from typing import IO, Any, Self, cast
 
 from pipeline.errors import SampleError
 from pipeline.shards.sample import Sample
-from pipeline.tokenize.preprocess import LeftOut, Prepared, Preprocessor
+from pipeline.tokenize.prepared import LeftOut, Prepared
+from pipeline.tokenize.preprocess import Earlier, Preprocessor
 
 FRESH_DEATHS = 2
 """A sample is skipped once it has crashed this many processes that had decoded nothing else."""
@@ -35,13 +36,14 @@ class IsolatedPreprocessor:
     def __exit__(self, *_: object) -> None:
         self._end_child()
 
-    def prepare(self, sample: Sample, shard: str) -> Prepared | LeftOut:
+    def prepare(self, sample: Sample, shard: str, earlier: Earlier | None) -> Prepared | LeftOut:
+        known = self._preprocessor.known_images(sample, earlier) if earlier else None
         deaths = 0
         while deaths < FRESH_DEATHS:
             # A child that has decoded other samples may have been damaged by one of those.
             fresh, kills = self._child is None, _out_of_memory_kills()
             child = self._child or self._start_child()
-            if (answer := _ask(child, (sample, shard))) is not None:
+            if (answer := _ask(child, (sample, shard, contextlib.nullcontext, known))) is not None:
                 if isinstance(answer, BaseException):
                     raise answer
                 return cast(Prepared | LeftOut, answer)
@@ -50,7 +52,7 @@ class IsolatedPreprocessor:
                 raise MemoryError(f"the system ran out of memory while decoding {sample.key}")
             deaths += fresh
         detail = f"decoding it ended {FRESH_DEATHS} new processes, with {_describe(status)}"
-        return LeftOut(sample.key, SampleError("crashed_worker", detail))
+        return LeftOut.skipped(sample.key, SampleError("crashed_worker", detail))
 
     def _start_child(self) -> subprocess.Popen[bytes]:
         child = self._child = subprocess.Popen(

@@ -1,27 +1,35 @@
-"""From an input sample to the pixels that the encoder sees: filter, decode, and apply the views."""
+"""From an input sample to the pixels that the encoder sees: filter, reuse, decode and size."""
 
 from __future__ import annotations
 
+import hashlib
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass, field
-from itertools import product
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
 
 from pipeline.errors import SampleError
-from pipeline.filters import SampleFilter
-from pipeline.filters.size import SizeFilter
-from pipeline.images.decode import ImageLimits, OpenImage
+from pipeline.filters.candidate import Candidate
+from pipeline.filters.removals import Removals
+from pipeline.filters.selection import Selection
+from pipeline.images.arrays import Size
+from pipeline.images.decode import ImageLimits, OpenImage, count_pages
+from pipeline.images.phash import perceptual_hash
 from pipeline.images.views import View
 from pipeline.job.options import Job
-from pipeline.output.codec import GRID, grid_name
+from pipeline.output.codec import GRID, grid_field_names, grid_name
+from pipeline.output.table import SampleRow, best_score
 from pipeline.shards.fields import find_caption
 from pipeline.shards.sample import Sample
+from pipeline.tokenize.facts import ImageFacts
 from pipeline.tokenize.members import ImageField, MemberRules, Members
+from pipeline.tokenize.prepared import LeftOut, Prepared, SizedImage
+from pipeline.tokenize.reuse import KnownImage, StoredView, image_id, place_id, rule_of
 
 Admit = Callable[[int], AbstractContextManager[object]]
 
@@ -29,59 +37,8 @@ MAX_SAMPLE_PIXELS = 400_000_000
 """Of a sample's several images under all views, which are in memory together."""
 
 
-@dataclass(frozen=True)
-class SizedImage:
-    """An image under one view."""
-
-    grid_name: str
-    pixels: np.ndarray
-    geometry: Mapping[str, Any]
-    tokens: int
-
-
-@dataclass(frozen=True)
-class Prepared:
-    key: str
-    fields: Mapping[str, bytes]
-    """Those that go to the output as they are."""
-    images: Sequence[SizedImage]
-    clip_pixels: Mapping[str, np.ndarray]
-    """By the prefix of the image's fields."""
-    caption: str | None
-    several_pages: int
-    dropped: Mapping[str, SampleError] = field(default_factory=dict)
-    """Why `--bad-image drop` left images out, by `ImageField.name`."""
-
-    @property
-    def tokens(self) -> int:
-        return sum(image.tokens for image in self.images)
-
-    @property
-    def size(self) -> int:
-        arrays = [*(image.pixels for image in self.images), *self.clip_pixels.values()]
-        return sum(map(len, self.fields.values())) + sum(array.nbytes for array in arrays)
-
-
-@dataclass(frozen=True)
-class LeftOut:
-    """Skipped for an error, or filtered for a filter's reason."""
-
-    key: str
-    cause: SampleError | str
-    size: int = 0
-
-
-def make_filters(job: Job) -> list[SampleFilter]:
-    """The filters that the job asks for, in the order in which they are asked."""
-    filters: list[SampleFilter] = []
-    if job.min_side or job.max_aspect:
-        filters.append(size_filter(job))
-    return filters
-
-
-def size_filter(job: Job) -> SizeFilter:
-    files, limits = MemberRules(job).image_files, image_limits(job)
-    return SizeFilter(job.min_side, job.max_aspect, files, limits, job.bad_image == "drop")
+class Earlier(Protocol):
+    def get(self, identity: str, /) -> KnownImage | None: ...
 
 
 def image_limits(job: Job) -> ImageLimits:
@@ -94,6 +51,17 @@ def image_limits(job: Job) -> ImageLimits:
     )
 
 
+@dataclass
+class _Progress:
+    """One image on its way through `Preprocessor`."""
+
+    size: Size | None = None
+    phash: int | None = None
+    grids: dict[str, StoredView | SizedImage] = field(default_factory=dict)
+    """By the view's rule."""
+    clip_pixels: np.ndarray | None = None
+
+
 class Preprocessor:
     """Picklable, so that a child process can do its work."""
 
@@ -103,54 +71,157 @@ class Preprocessor:
         patch_size: int,
         clip_preprocess: Callable[[Image.Image], np.ndarray] | None = None,
         kind: str = GRID,
+        selection: Selection | None = None,
+        removals: Removals | None = None,
     ) -> None:
         # Sorted as in the recipe, so that the order of the flags changes no byte.
-        self._views, self._patch_size = sorted(job.views, key=str), patch_size
-        self._rules, self._filters = MemberRules(job, kind), make_filters(job)
+        self._views = [(view, rule_of(str(view))) for view in sorted(job.views, key=str)]
+        self._job, self._patch_size, self._rules = job, patch_size, MemberRules(job, kind)
         self._limits, self._clip_preprocess = image_limits(job), clip_preprocess
-        self._drops_bad_images, self._keeps_text = job.bad_image == "drop", job.keep_text_only
+        self._selection, self._removals = selection or Selection(), removals
 
     def prepare(
-        self, sample: Sample, shard: str = "", admit: Admit = nullcontext
+        self,
+        sample: Sample,
+        shard: str = "",
+        admit: Admit = nullcontext,
+        earlier: Earlier | None = None,
     ) -> Prepared | LeftOut:
         """`admit(pixels)` surrounds the decoding of each image."""
+        facts = self._facts_of(sample)
+        candidate = Candidate(shard, sample.key, sample.fields, facts.column)
+        if self._removals and candidate in self._removals:
+            return LeftOut([SampleRow(sample.key, status="removed")])
         try:
-            members = self._rules.members_of(sample)
-            for sample_filter in self._filters:
-                if reason := sample_filter(shard, sample):
-                    return LeftOut(sample.key, reason)
-            return self._decode(sample, members, admit)
+            reason = self._selection(candidate)
+            # What a sample that is not whole lacks may be what a filter has looked for.
+            if reason and not (sample.problem and not sample.unread):
+                rows = facts.rows(status="filtered", reason=reason)
+                return LeftOut(rows, None, candidate.matched)
+            result = self._prepare(facts, self._rules.members_of(sample), admit, earlier)
         except SampleError as error:
+            facts.column("sha256")
+            rows = facts.rows(status="skipped", reason=error.reason, detail=error.detail)
             # A new one, because the traceback holds the sample and its pixels.
-            return LeftOut(sample.key, SampleError(error.reason, error.detail, error.field))
+            result = LeftOut(rows, SampleError(error.reason, error.detail, error.field))
+        return replace(result, matched=candidate.matched) if candidate.matched else result
 
-    def _decode(self, sample: Sample, members: Members, admit: Admit) -> Prepared:
-        images, clip_pixels, dropped = [], {}, dict(members.unread)
-        # Every header comes first, so that a bad one costs no decoding.
-        files = dict(self._open(sample, members.images, dropped))
-        self._check_pixels([file.header.size for file in files.values()])
-        for image, file in files.items():
-            with self._blaming(image, dropped), admit(math.prod(file.header.size)):
-                decoded = file.decode()
-                sized = [self._apply(view, decoded, image) for view in self._views]
-                if self._clip_preprocess:
-                    clip_pixels[image.prefix] = self._clip_preprocess(decoded)
-                images += sized
-                del decoded
-        kept = [image for image in files if image not in dropped]
+    def known_images(self, sample: Sample, earlier: Earlier) -> dict[str, KnownImage]:
+        """The part of `earlier` that `prepare` can ask for, which a child process is sent."""
+        facts = self._facts_of(sample)
+        names = (name for image in facts.images for name in _identities(facts, image))
+        return {name: known for name in names if (known := earlier.get(name))}
+
+    def _facts_of(self, sample: Sample) -> ImageFacts:
+        images = []
+        with suppress(SampleError):  # `members_of` raises it again.
+            images = self._rules.images_of(sample)
+        return ImageFacts(sample, images, self._limits, self._grid_sizes)
+
+    def _grid_sizes(self, size: Size) -> list[Size]:
+        patch = self._patch_size
+        sizes = (view.geometry(size, patch).processed_size for view, _ in self._views)
+        return [(width // patch, height // patch) for width, height in sizes]
+
+    def _prepare(
+        self, facts: ImageFacts, members: Members, admit: Admit, earlier: Earlier | None
+    ) -> Prepared | LeftOut:
+        sample, dropped = facts.sample, dict(members.unread)
+        facts.column("sha256")
+        known = {i: each for i in members.images if (each := self._look_up(facts, i, earlier))}
+        is_scored = bool(self._clip_preprocess and members.images)
+        caption = find_caption(sample.fields) if is_scored else None
+        caption_sha256 = hashlib.sha256(caption.encode()).hexdigest() if caption else None
+        scores = {image: each.score(caption_sha256) for image, each in known.items()}
+        clip_fields = {image: each.fields(caption_sha256) for image, each in known.items()}
+        rescores = is_scored and any(clip_fields.get(image) is None for image in members.images)
+
+        work = {image: _Progress() for image in members.images}
+        for image, each in known.items():
+            work[image] = _Progress(each.size, each.row.phash, dict(each.views))
+        is_settled = is_scored and all(scores.get(image) is not None for image in members.images)
+        threshold = self._job.min_clip_score
+
+        def row(image: ImageField) -> SampleRow:
+            if error := dropped.get(image):
+                return facts.row(image, reason=error.reason, detail=error.detail)
+            own = work[image]
+            width, height = own.size or (None, None)
+            return facts.row(
+                image,
+                width=width,
+                height=height,
+                phash=own.phash,
+                tokens=own.size and sum(map(math.prod, self._grid_sizes(own.size))),
+                clip_score=scores.get(image),
+                caption_sha256=caption_sha256,
+            )
+
+        if is_settled and threshold is not None:
+            rows = list(map(row, facts.images))
+            if (score := best_score(rows)) is not None and score < threshold:
+                return LeftOut([r._replace(status="filtered", reason="clip_score") for r in rows])
+        undone = {i: own for i, own in work.items() if rescores or not self._is_complete(own)}
+        self._decode(sample, undone, rescores, dropped, admit)
+
+        kept = {image: own for image, own in work.items() if image not in dropped}
         lost = {image.source for image in dropped} - {image.source for image in kept}
-        fields = {name: sample.fields[name] for name in members.copied if name not in lost}
-        if dropped and not kept and not (self._keeps_text and fields):
+        copied = {name: sample.fields[name] for name in members.copied if name not in lost}
+        if dropped and not kept and not (self._job.keep_text_only and copied):
             raise next(iter(dropped.values()))
+        fields, images, reused = self._grid_fields(kept)
+        fields |= copied
+        for image in () if rescores or not is_scored else kept:
+            fields |= {image.prefix + n: data for n, data in (clip_fields[image] or {}).items()}
         return Prepared(
             sample.key,
             fields,
             images,
-            clip_pixels,
-            find_caption(sample.fields) if clip_pixels else None,
-            sum(image.page is None and files[image].header.pages > 1 for image in kept),
+            {i.prefix: own.clip_pixels for i, own in kept.items() if own.clip_pixels is not None},
+            caption,
+            sum(i.page is None and count_pages(sample.fields[i.source]) > 1 for i in kept),
             {image.name: error for image, error in dropped.items()},
+            list(map(row, facts.images)) or [SampleRow(sample.key)],
+            reused,
         )
+
+    def _look_up(
+        self, facts: ImageFacts, image: ImageField, earlier: Earlier | None
+    ) -> KnownImage | None:
+        """An image that is over this job's limits is left to the decoder, which says so."""
+        known = earlier and next(filter(None, map(earlier.get, _identities(facts, image))), None)
+        if not known or not (size := known.size):
+            return None
+        fits = max(size) <= self._limits.max_aspect * min(size)
+        return known if fits and math.prod(size) <= self._limits.max_pixels else None
+
+    def _is_complete(self, image: _Progress) -> bool:
+        return image.phash is not None and all(rule in image.grids for _, rule in self._views)
+
+    def _decode(
+        self,
+        sample: Sample,
+        work: Mapping[ImageField, _Progress],
+        for_clip: bool,
+        dropped: dict[ImageField, SampleError],
+        admit: Admit,
+    ) -> None:
+        """Adds to each image's progress what it lacks."""
+        # Every header comes first, so that a bad one costs no decoding.
+        files = dict(self._open(sample, list(work), dropped))
+        self._check_pixels([file.header.size for file in files.values()])
+        for image, file in files.items():
+            with self._blaming(image, dropped), admit(math.prod(file.header.size)):
+                decoded, own = file.decode(), work[image]
+                if own.size != decoded.size:  # Release 0.1.0 ignored an AVIF's crop box.
+                    own.grids.clear()
+                own.size, own.phash = decoded.size, perceptual_hash(decoded)
+                for view, rule in self._views:
+                    if rule not in own.grids:
+                        own.grids[rule] = self._apply(view, decoded)
+                if for_clip and self._clip_preprocess:
+                    own.clip_pixels = self._clip_preprocess(decoded)
+                del decoded
 
     def _open(
         self, sample: Sample, images: Sequence[ImageField], dropped: dict[ImageField, SampleError]
@@ -162,11 +233,11 @@ class Preprocessor:
                     file.release()
                 yield image, file
 
-    def _check_pixels(self, sizes: Sequence[tuple[int, int]]) -> None:
+    def _check_pixels(self, sizes: Sequence[Size]) -> None:
         pixels = 0
-        for size, view in product(sizes if len(sizes) > 1 else (), self._views):
+        for size in sizes if len(sizes) > 1 else ():
             with suppress(SampleError):  # The view refuses it again, and names the image.
-                pixels += math.prod(view.geometry(size, self._patch_size).processed_size)
+                pixels += sum(map(math.prod, self._grid_sizes(size))) * self._patch_size**2
         if pixels > MAX_SAMPLE_PIXELS:
             raise SampleError(
                 "too_large",
@@ -174,13 +245,30 @@ class Preprocessor:
                 f"over the limit of {MAX_SAMPLE_PIXELS:,}; use a smaller --view",
             )
 
-    def _apply(self, view: View, decoded: Image.Image, image: ImageField) -> SizedImage:
+    def _apply(self, view: View, decoded: Image.Image) -> SizedImage:
         pixels, geometry = view.apply(decoded, self._patch_size)
         tokens = math.prod(geometry.processed_size) // self._patch_size**2
-        page = {} if image.page is None else {"page": image.page}
-        described = {"source": image.source, **page, **asdict(geometry)}
-        name = grid_name(image.prefix, view.name, self._rules.kind)
-        return SizedImage(name, pixels, described, tokens)
+        return SizedImage("", pixels, asdict(geometry), tokens)
+
+    def _grid_fields(
+        self, kept: Mapping[ImageField, _Progress]
+    ) -> tuple[dict[str, bytes], list[SizedImage], list[tuple[int, int]]]:
+        """As `Prepared` has them: the grids' fields, the images to encode, and those reused."""
+        fields: dict[str, bytes] = {}
+        images, reused = [], []
+        for image, own in kept.items():
+            origin: dict[str, Any] = {"source": image.source}
+            origin |= {} if image.page is None else {"page": image.page}
+            for view, rule in self._views:
+                name, grid = grid_name(image.prefix, view.name, self._rules.kind), own.grids[rule]
+                geometry, data = {**origin, **grid.geometry}, (b"", b"")
+                if isinstance(grid, SizedImage):
+                    images.append(SizedImage(name, grid.pixels, geometry, grid.tokens))
+                else:
+                    data = grid.array, json.dumps(geometry).encode()
+                    reused.append(grid.shape)
+                fields.update(zip(grid_field_names(name), data, strict=True))
+        return fields, images, reused
 
     @contextmanager
     def _blaming(self, image: ImageField, dropped: dict[ImageField, SampleError]) -> Iterator[None]:
@@ -189,6 +277,11 @@ class Preprocessor:
             yield
         except SampleError as error:
             named = SampleError(error.reason, error.detail, image.name)
-            if not self._drops_bad_images:
+            if self._job.bad_image != "drop":
                 raise named from None
             dropped[image] = named
+
+
+def _identities(facts: ImageFacts, image: ImageField) -> list[str]:
+    sha256 = facts.sha256(image)
+    return [image_id(sha256, image.page), place_id(facts.sample.key, image.name)] if sha256 else []

@@ -1,20 +1,19 @@
-"""The worker's optional step before the encoder: CLIP's scores, and the filter on them."""
+"""The worker's optional step before the encoder: CLIP's scores."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from pipeline.clip.source import ClipSource
 from pipeline.clip.stage import ClipStage, Scored
 from pipeline.execution.attempt import Attempt
-from pipeline.execution.stats import ShardStats
 from pipeline.job.options import Job
 from pipeline.model.spec import ImageEncoder
 from pipeline.tokenize.batching import DeviceQueue, batch_within
-from pipeline.tokenize.preprocess import Prepared
+from pipeline.tokenize.prepared import Prepared
 
 MOST_BATCH_BYTES = 128 << 20
 
@@ -23,7 +22,7 @@ class Scorer:
     def __init__(
         self, job: Job, source: ClipSource, encoder: ImageEncoder, queue: DeviceQueue, cores: int
     ) -> None:
-        self._encoder, self._threshold = encoder, job.min_clip_score
+        self._encoder = encoder
         self._beside_gpu = source.kind == "openvino" and encoder.device.type == "cuda"
         self._queue = DeviceQueue(1) if self._beside_gpu else queue
         with encoder.running():
@@ -42,8 +41,8 @@ class Scorer:
             for name, value in self._stage.details.items()
         }
 
-    def score_and_filter(self, samples: Iterable[Prepared], attempt: Attempt) -> Iterator[Prepared]:
-        """The samples that pass, with their new fields. Of several images the best one counts."""
+    def score(self, samples: Iterable[Prepared], attempt: Attempt) -> Iterator[Prepared]:
+        """The samples with their new fields and scores. One whose scores are reused just passes."""
         batches = batch_within(
             samples,
             lambda sample: (len(sample.clip_pixels), sample.size),
@@ -54,9 +53,7 @@ class Scorer:
             results = iter(scored)
             for sample in batch:
                 own = {prefix: next(results) for prefix in sample.clip_pixels}
-                if self._passes(sample.key, own.values(), attempt.stats):
-                    added = {p + name: data for p in own for name, data in own[p].fields.items()}
-                    yield replace(sample, fields={**sample.fields, **added}, clip_pixels={})
+                yield _with_scores(sample, own) if own else sample
 
     def _score(self, batch: Sequence[Prepared]) -> tuple[list[Scored], float]:
         pixels = [each for sample in batch for each in sample.clip_pixels.values()]
@@ -72,13 +69,9 @@ class Scorer:
 
         return self._stage.score(pixels, captions, on_device), sum(seconds)
 
-    def _passes(self, key: str, scored: Iterable[Scored], stats: ShardStats) -> bool:
-        score = max((each.score for each in scored if each.score is not None), default=None)
-        if score is None:
-            stats.counts["no_caption"] += 1
-            return True
-        stats.histograms["clip_scores"][f"{round(score, 2) + 0.0:.2f}"] += 1
-        if self._threshold is not None and score < self._threshold:
-            stats.filter(key, "clip_score", score=score)
-            return False
-        return True
+
+def _with_scores(sample: Prepared, scored: Mapping[str, Scored]) -> Prepared:
+    added = {prefix + n: data for prefix in scored for n, data in scored[prefix].fields.items()}
+    scores = (each.score for each in scored.values())
+    rows = [row if row.is_dropped else row._replace(clip_score=next(scores)) for row in sample.rows]
+    return replace(sample, fields={**sample.fields, **added}, clip_pixels={}, rows=rows)

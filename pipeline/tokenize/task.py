@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from pipeline.errors import StorageError, UsageError
 from pipeline.execution.driver import execute
 from pipeline.execution.task import Task
+from pipeline.filters.selection import Selection
 from pipeline.job.options import Job
 from pipeline.job.recipe import recipe_of
 from pipeline.model.spec import EncoderSpec
@@ -17,10 +18,12 @@ from pipeline.output.manifest import Manifest, find_manifest
 from pipeline.output.runs import Progress
 from pipeline.output.summary import Summary
 from pipeline.storage import Storage
+from pipeline.tokenize.donors import read_reused
 from pipeline.tokenize.encoders import encoder_for_job, with_default_view
-from pipeline.tokenize.preprocess import make_filters
+from pipeline.tokenize.hooks import RunHooks
 from pipeline.tokenize.reading import find_shards, settle, settle_format, warn_of_unmatched_names
-from pipeline.tokenize.worker import open_worker
+from pipeline.tokenize.selection import check_selection, open_selection
+from pipeline.tokenize.worker import WorkerConfig, open_worker
 
 if TYPE_CHECKING:
     from pipeline.clip.source import ClipSource
@@ -56,15 +59,23 @@ def tokenize_task(job: Job, encoder: EncoderSpec | None = None, read_weights: bo
     if clip:
         located["clip"] = clip
     models = {role: _identify(role, each, stored, read_weights) for role, each in located.items()}
-    recipe = _recipe(job, encoder, {role: model["digest"] for role, model in models.items()})
+    selection = open_selection(job, output)
+    digests = {role: model["digest"] for role, model in models.items()}
+    recipe = _recipe(job, encoder, digests, selection)
+    if stored is None or stored.recipe != recipe:
+        check_selection(job, selection, inputs.files, input_storage)
+    manifest = Manifest.new(
+        "tokens", inputs.root, recipe, 2, codebook_size=encoder.codebook_size, models=models
+    )
+    config = WorkerConfig(job, encoder, clip, output, manifest, selection)
     return Task(
         output=output,
-        manifest=Manifest.new(
-            "tokens", inputs.root, recipe, 2, codebook_size=encoder.codebook_size, models=models
-        ),
+        manifest=manifest,
         inputs=inputs,
         input_storage=input_storage,
-        open_worker=partial(open_worker, job, encoder, models["model"]["digest"], clip),
+        open_worker=partial(open_worker, config),
+        hooks=RunHooks(config, read_reused(job, output, recipe)),
+        attachments=[entries.attachment for entries in selection.entries.values()],
         options=job,
         wants_gpu=True,
         input_root=job.input_root,
@@ -73,12 +84,14 @@ def tokenize_task(job: Job, encoder: EncoderSpec | None = None, read_weights: bo
     )
 
 
-def _recipe(job: Job, encoder: EncoderSpec, digests: Mapping[str, str]) -> dict[str, object]:
+def _recipe(
+    job: Job, encoder: EncoderSpec, digests: Mapping[str, str], selection: Selection
+) -> dict[str, object]:
     resolved = {
         "weights": digests["model"],
         "model_config": encoder.describe(),
         "clip": digests.get("clip"),
-        **{key: value for each in make_filters(job) for key, value in each.recipe.items()},
+        **selection.recipe,
     }
     return {"rules": RULES, **recipe_of(job, resolved)}
 

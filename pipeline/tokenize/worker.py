@@ -3,28 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, cast
 
-from pipeline.errors import SampleError, ShardError
 from pipeline.execution.attempt import Attempt
 from pipeline.execution.stats import ShardStats
+from pipeline.filters.removals import Removals
+from pipeline.filters.selection import Selection
 from pipeline.images.resize import resize_in_use
 from pipeline.job.options import Job
 from pipeline.model.spec import EncodedBatch, EncoderSpec, ImageEncoder, LoadOptions
 from pipeline.output.codec import encode_grid, grid_kind
+from pipeline.output.layout import Output
+from pipeline.output.manifest import Manifest
 from pipeline.output.probe import Probe
 from pipeline.output.runs import library_versions
 from pipeline.output.spool import Spool
 from pipeline.resources import Resources
+from pipeline.shards.checksum import ChecksumStream
 from pipeline.shards.sample import InputFile
 from pipeline.shards.write import ShardWriter
 from pipeline.tokenize.batching import DeviceQueue, batch_within, encode_by_shape
-from pipeline.tokenize.counting import count_dropped, count_fields, count_missing_codec
 from pipeline.tokenize.decoding import Decoders
-from pipeline.tokenize.preprocess import LeftOut, Prepared, Preprocessor
+from pipeline.tokenize.donors import LIMITS, Donor
+from pipeline.tokenize.fates import Fates
+from pipeline.tokenize.prepared import Prepared
+from pipeline.tokenize.preprocess import Preprocessor
 from pipeline.tokenize.probe import encode_probe
 from pipeline.tokenize.reading import read_shard
+from pipeline.tokenize.reuse import EarlierWork
+from pipeline.tokenize.standby import StandbyEncoder
 
 if TYPE_CHECKING:
     from pipeline.clip.source import ClipSource
@@ -32,28 +42,37 @@ if TYPE_CHECKING:
 LEAST_WINDOW_BYTES = 32 << 20
 MOST_BATCH_BYTES = 256 << 20
 """Large copied fields end a batch before its tokens do."""
-_LIMITS = {"max_skipped", "allow_truncated", "max_member_mb", "max_megapixels", "aspect_limit"}
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """What the driver has settled for every worker."""
+
+    job: Job
+    spec: EncoderSpec
+    clip: ClipSource | None
+    output: Output
+    manifest: Manifest
+    selection: Selection
+    donors: Sequence[Donor] = ()
+    standby: bool = False
+    """Every id is expected to be reused, so the encoder is loaded only if one is not."""
 
 
 @contextmanager
-def open_worker(
-    job: Job, spec: EncoderSpec, digest: str, clip: ClipSource | None, resources: Resources
-) -> Iterator[TokenizeWorker]:
+def open_worker(config: WorkerConfig, resources: Resources) -> Iterator[TokenizeWorker]:
+    job, digest = config.job, config.manifest.models["model"]["digest"]
     options = LoadOptions(job.precision, job.token_budget, job.compile, digest, job.fused)
-    with spec.load(resources, options) as encoder:
-        yield TokenizeWorker(job, spec, encoder, clip, resources.cores)
+    load = partial(config.spec.load, resources, options)
+    with ExitStack() as stack:
+        standby = StandbyEncoder(load, job.token_budget, stack) if config.standby else None
+        yield TokenizeWorker(config, standby or stack.enter_context(load()), resources.cores)
 
 
 class TokenizeWorker:
-    def __init__(
-        self,
-        job: Job,
-        spec: EncoderSpec,
-        encoder: ImageEncoder,
-        clip: ClipSource | None,
-        cores: int,
-    ) -> None:
-        self._job, self._spec, self._encoder = job, spec, encoder
+    def __init__(self, config: WorkerConfig, encoder: ImageEncoder, cores: int) -> None:
+        job, spec, clip = config.job, config.spec, config.clip
+        self._config, self._job, self._spec, self._encoder = config, job, spec, encoder
         # On a GPU, a second thread copies the next batch while this one runs.
         self._device = DeviceQueue(threads=2 if encoder.device.type == "cuda" else 1)
         self._scorer = None
@@ -67,6 +86,8 @@ class TokenizeWorker:
                 spec.patch_size,
                 self._scorer.preprocess if self._scorer else None,
                 grid_kind(spec.codebook_size),
+                config.selection,
+                Removals.read(config.output),
             ),
             job.decode_threads or cores,
             max(LEAST_WINDOW_BYTES, 2 * encoder.token_budget * 3 * spec.patch_size**2),
@@ -75,33 +96,58 @@ class TokenizeWorker:
             "threads": cores,
             "decode_threads": self._decoders.threads,
             "resize": resize_in_use(),
-            **job.model_dump(include=_LIMITS),
+            **job.model_dump(include={"max_skipped", *LIMITS}),
             **library_versions("shardtok", "torch", "pillow"),
             **(self._scorer.details if self._scorer else {}),
         }
 
     def process(self, attempt: Attempt, file: InputFile, spool: Spool) -> None:
-        samples = read_shard(self._job, file, attempt)
-        with (
-            closing(self._decoders.map_ahead(samples, attempt)) as results,
-            spool.create_tar() as tar,
-        ):
-            prepared = _record_left_out(results, attempt.stats)
+        stats, fates = attempt.stats, Fates(attempt.stats)
+        with ExitStack() as stack:
+            earlier = stack.enter_context(self._earlier_work(attempt, file))
+            samples = read_shard(self._job, file, attempt)
+            results = self._decoders.map_ahead(samples, attempt, earlier or None)
+            prepared = fates.record(stack.enter_context(closing(results)))
             if self._scorer:
-                prepared = self._scorer.score_and_filter(prepared, attempt)
-            if self._spec.mixes_shapes:
-                batches = self._batch_by_tokens(prepared)
-                done = self._device.map(self._encode, batches, attempt.liveness)
-            else:
-                done = encode_by_shape(prepared, self._encoder, self._device, attempt.liveness)
-            for batch, encoded in done:
+                prepared = self._scorer.score(prepared, attempt)
+                prepared = fates.above(self._job.min_clip_score, prepared)
+            tar = stack.enter_context(spool.create_tar())
+            for batch, encoded in self._encode_all(prepared, attempt):
                 with attempt.timed("write"):
-                    self._write(batch, encoded, tar, attempt.stats)
-        _check_skipped_share(attempt.stats, self._job.max_skipped)
-        attempt.stats.settings |= {**self._encoder.details, **self._settings}
+                    self._write(batch, encoded, tar, fates, stats)
+        fates.check_skipped_share(self._job.max_skipped)
+        with attempt.timed("write"):
+            spool.table = fates.table.encode(spool.shard)
+        # A shard whose ids were all reused keeps the record of the device that made them.
+        is_reused = stats.counts["reused"] and not stats.counts["images"]
+        device = earlier.settings if is_reused else self._encoder.details
+        stats.settings |= {**device, **self._settings}
 
-    def probe(self) -> Probe:
+    def probe(self) -> Probe | None:
+        if self._config.standby:
+            return None
         return encode_probe(self._encoder, self._spec, self._job.views)
+
+    @contextmanager
+    def _earlier_work(self, attempt: Attempt, file: InputFile) -> Iterator[EarlierWork]:
+        def input_sha256(size: int) -> str | None:
+            checksum = cast(ChecksumStream, file.stream).sha256() if size == file.size else None
+            file.stream.seek(0)
+            return checksum
+
+        with closing(EarlierWork(self._config.manifest.recipe, self._job.allow_truncated)) as work:
+            for donor in self._config.donors:
+                with attempt.timed("storage"):
+                    if shard := donor.open(attempt.shard.name):
+                        work.add(shard, input_sha256, attempt.liveness.beat)
+            yield work
+
+    def _encode_all(
+        self, samples: Iterable[Prepared], attempt: Attempt
+    ) -> Iterator[tuple[list[Prepared], list[EncodedBatch]]]:
+        if self._spec.mixes_shapes:
+            return self._device.map(self._encode, self._batch_by_tokens(samples), attempt.liveness)
+        return encode_by_shape(samples, self._encoder, self._device, attempt.liveness)
 
     def _batch_by_tokens(self, samples: Iterable[Prepared]) -> Iterator[list[Prepared]]:
         limits = self._encoder.token_budget, MOST_BATCH_BYTES
@@ -118,6 +164,7 @@ class TokenizeWorker:
         batch: Sequence[Prepared],
         encoded: Sequence[EncodedBatch],
         tar: ShardWriter,
+        fates: Fates,
         stats: ShardStats,
     ) -> None:
         for part in encoded:
@@ -125,43 +172,12 @@ class TokenizeWorker:
             stats.count(widened=part.widened, splits=part.splits)
         grids = (ids for part in encoded for ids in part.ids)
         for sample in batch:
-            fields: dict[str, bytes] = {}
+            fields, shapes = dict(sample.fields), []
             for image in sample.images:
                 ids = next(grids)
                 fields |= encode_grid(
                     image.grid_name, ids, image.geometry, self._spec.codebook_size
                 )
-                stats.histograms["grids"]["{}x{}".format(*ids.shape[-2:])] += 1
-            fields |= sample.fields
+                shapes.append(ids.shape)
             tar.add(sample.key, fields)
-            count_fields(stats, sample.key, fields)
-            count_dropped(stats, sample.dropped)
-            stats.count(written=1, images=len(sample.images), tokens=sample.tokens)
-            stats.count(several_pages=sample.several_pages, text_only=int(not sample.images))
-
-
-def _record_left_out(
-    results: Iterable[Prepared | LeftOut], stats: ShardStats
-) -> Iterator[Prepared]:
-    """Yields the others."""
-    for result in results:
-        if isinstance(result, Prepared):
-            yield result
-        elif isinstance(result.cause, SampleError):
-            stats.skip(result.key, result.cause)
-            count_missing_codec(stats, result.cause)
-        else:
-            stats.filter(result.key, result.cause)
-
-
-def _check_skipped_share(stats: ShardStats, max_skipped: float) -> None:
-    skipped, total = stats.counts["skipped"], stats.samples_done
-    if not total or (skipped < total and skipped / total <= max_skipped):
-        return
-    example = max(stats.skipped, key=lambda row: stats.counts["skipped:" + row["reason"]])
-    share = f", over --max-skipped {max_skipped:g}" if skipped < total else ""
-    raise ShardError(
-        "too_many_skipped",
-        f"{skipped:,} of {total:,} samples are unreadable{share}; "
-        f"for example {example['key']}: {example['detail']} ({example['reason']})",
-    )
+            fates.written(sample, fields, shapes)

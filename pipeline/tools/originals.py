@@ -11,7 +11,8 @@ from pipeline.errors import NotFoundError, ReplacedError, ShardError
 from pipeline.images.decode import ImageLimits, decode_image
 from pipeline.images.views import parse_views
 from pipeline.output.codec import StoredGrid
-from pipeline.output.manifest import Manifest
+from pipeline.output.ledger import Ledger
+from pipeline.output.manifest import Manifest, sources_of
 from pipeline.output.state import OutputState
 from pipeline.shards.formats import read_samples
 from pipeline.shards.sample import InputFile, ReadOptions, Sample
@@ -46,6 +47,8 @@ def find_originals(
 
     An input that has changed raises. One that is over `most_bytes` is compared by size alone.
     """
+    if state.manifest.is_derived:
+        state = _first_output(state, shard)
     entry = state.ledger.done[shard]
     url = join(state.manifest.input_root, entry.source)
     file = inputs.stat(url)
@@ -70,6 +73,14 @@ def find_originals(
             if not wanted or most_bytes < before < position:
                 return
     raise ShardError("missing_sample", f"{url} has no sample {min(wanted)}")
+
+
+def _first_output(state: OutputState, shard: str) -> OutputState:
+    """For what `select` wrote: the output of `run` behind it, which knows the inputs."""
+    for output, manifest in sources_of(state.output, state.manifest):
+        if not manifest.is_derived and shard in (ledger := Ledger.load(output)).done:
+            return OutputState(output, manifest, ledger)
+    raise NotFoundError(f"{shard} was selected from {state.manifest.input_root}, which lacks it")
 
 
 def pixels_of(grid: StoredGrid, image: bytes, patch_size: int) -> np.ndarray:

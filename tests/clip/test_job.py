@@ -13,6 +13,7 @@ from PIL import Image
 from pipeline import Job, run
 from pipeline.errors import UsageError
 from pipeline.model.engine import Engine
+from pipeline.tokenize.worker import TokenizeWorker
 from tests.support.clip import WORDS, by_transformers, filtered_samples
 from tests.support.commands import shardtok
 from tests.support.corpus import SIZES, image_bytes, read_tar, shard_bytes, write_tar
@@ -90,6 +91,7 @@ def test_low_scores_are_listed_and_never_reach_the_encoder(
         return encode(engine, images)
 
     monkeypatch.setattr(Engine, "encode_pixels", counting)
+    monkeypatch.delattr(TokenizeWorker, "probe")
 
     summary = tokenize(pairs(), min_clip_score=median)
 

@@ -3,8 +3,10 @@ import pickle
 import pytest
 
 from pipeline import Job
+from pipeline.output.layout import Output
 from pipeline.shards.sample import Sample
-from pipeline.tokenize.preprocess import make_filters
+from pipeline.tokenize.preprocess import Preprocessor
+from pipeline.tokenize.selection import open_selection
 from tests.support.corpus import image_bytes
 
 GOOD, SMALL, OBLONG = (image_bytes(size=size) for size in [(64, 128), (63, 64), (64, 129)])
@@ -23,5 +25,6 @@ GOOD, SMALL, OBLONG = (image_bytes(size=size) for size in [(64, 128), (63, 64), 
 )
 def test_the_first_tokenized_image_out_of_bounds_gives_the_reason(fields, reason):
     job = Job(input="in", output="out", min_side=64, max_aspect=2, drop="thumb.jpg")
-    (size_filter,) = pickle.loads(pickle.dumps(make_filters(job)))
-    assert size_filter("a.tar", Sample("key", fields)) == reason
+    rules = Preprocessor(job, 16, selection=open_selection(job, Output.at("out")))
+    row = pickle.loads(pickle.dumps(rules)).prepare(Sample("key", fields)).rows[0]
+    assert (row.reason if row.status == "filtered" else None) == reason

@@ -7,9 +7,11 @@ from PIL import Image
 
 from pipeline.cli.summary import summary_lines
 from pipeline.job.options import Job
+from pipeline.output.layout import Output
 from pipeline.shards.sample import Sample
 from pipeline.tokenize.members import MAX_IMAGES
 from pipeline.tokenize.preprocess import Preprocessor
+from pipeline.tokenize.selection import open_selection
 from tests.support.corpus import image_bytes, read_tar, write_tar
 
 JPEG, PNGS = image_bytes(), [image_bytes(n, (128 + 32 * n, 128), "PNG") for n in range(3)]
@@ -25,7 +27,9 @@ PAGES = tiff([Image.open(io.BytesIO(each)) for each in PNGS])
 
 
 def prepare(fields, **options):
-    return Preprocessor(Job(input="-", output="-", **options), 16).prepare(Sample("a", fields))
+    job = Job(input="-", output="-", **options)
+    selection = open_selection(job, Output.at(job.output))
+    return Preprocessor(job, 16, selection=selection).prepare(Sample("a", fields))
 
 
 def grids(prepared):
@@ -41,14 +45,15 @@ def test_each_page_gives_the_pixels_of_its_own_file():
 
 
 def test_a_size_filter_sees_every_page():
-    assert prepare({"tiff": PAGES}, pages="all", max_aspect=1.4).cause == "max_aspect"
+    assert prepare({"tiff": PAGES}, pages="all", max_aspect=1.4).rows[0].reason == "max_aspect"
 
 
 def test_a_dropped_image_leaves_the_others_their_numbers():
     fields = {"0.jpg": b"<html>", "1.jpg": JPEG[:900], "2.jpg": JPEG, "txt": b"a"}
-    assert prepare(fields).cause.field == "0.jpg"
+    assert prepare(fields).error.field == "0.jpg"
     prepared = prepare(fields, bad_image="drop", keep_images=True)
-    assert (grids(prepared), list(prepared.fields)) == (["2.tokens"], ["2.jpg", "txt"])
+    assert grids(prepared) == ["2.tokens"]
+    assert list(prepared.fields) == ["2.tokens.npy", "2.tokens.json", "2.jpg", "txt"]
     reasons = {name: error.reason for name, error in prepared.dropped.items()}
     assert reasons == {"0.jpg": "corrupt_image", "1.jpg": "truncated_image"}
 
@@ -61,18 +66,18 @@ def test_a_dropped_page_has_a_name_of_its_own():
 
 def test_a_sample_without_a_readable_image_is_kept_only_as_text():
     bad = {"jpg": b"", "txt": b"a"}
-    assert "--images" in prepare({"txt": b"a"}).cause.detail
-    assert prepare(bad, bad_image="drop").cause.reason == "corrupt_image"
-    assert prepare(bad, keep_text_only=True).cause.reason == "corrupt_image"
+    assert "--images" in prepare({"txt": b"a"}).error.detail
+    assert prepare(bad, bad_image="drop").error.reason == "corrupt_image"
+    assert prepare(bad, keep_text_only=True).error.reason == "corrupt_image"
     assert prepare(bad, bad_image="drop", keep_text_only=True).fields == {"txt": b"a"}
-    assert prepare({"txt": b"a"}, keep_text_only=True, drop="txt").cause.reason == "no_image"
+    assert prepare({"txt": b"a"}, keep_text_only=True, drop="txt").error.reason == "no_image"
 
 
 def test_too_many_images_or_pixels_in_a_sample_are_refused_before_any_decoding():
     headers = {f"{number}.jpg": JPEG[:900] for number in range(MAX_IMAGES + 1)}
-    assert "over 1,024 images" in prepare(headers).cause.detail
+    assert "over 1,024 images" in prepare(headers).error.detail
     del headers["0.jpg"]
-    assert "smaller --view" in prepare(headers, view="square:1024").cause.detail
+    assert "smaller --view" in prepare(headers, view="square:1024").error.detail
 
 
 def test_the_summary_counts_dropped_images_and_samples_without_one(job, tmp_path, out):

@@ -12,7 +12,8 @@ from pipeline.job.options import Job
 from pipeline.model.spec import EncoderSpec
 from pipeline.shards.sample import Sample
 from pipeline.tokenize.members import MemberRules
-from pipeline.tokenize.preprocess import size_filter
+from pipeline.tokenize.preprocess import image_limits
+from pipeline.tokenize.selection import size_filter
 from pipeline.tools.plan.headers import BLOCK, MOST_READ, FieldHead
 
 ENLARGED = 1.25
@@ -50,7 +51,7 @@ class CostModel:
             return {"skipped": 1}
 
     def _cost_of(self, sample: Sample, fields: Mapping[str, FieldHead]) -> Mapping[str, float]:
-        patch_size, limits = self._spec.patch_size, self._size_filter.limits
+        patch_size, limits = self._spec.patch_size, image_limits(self._job)
         plan = self._rules.members_of(sample)
         sums = Counter(samples=1)
         members = [fields[name].size for name in plan.copied]
