@@ -10,6 +10,7 @@ from typer import Argument, Option
 from pipeline.cli.options import given, with_flags
 from pipeline.cli.printing import JsonFlag, print_json, progress_bar, say
 from pipeline.tools.ingest.options import IngestOptions
+from pipeline.wording import one_line
 
 if TYPE_CHECKING:
     from pipeline.tools.ingest.sharding import Ingested
@@ -68,7 +69,7 @@ def _summarise(result: Ingested, skip_uncaptioned: bool) -> None:
         if names:
             say(f"{headings[kind]}: {len(names):,}")
         for name in names[:NAMES_SHOWN]:
-            say("  " + name.replace("\n", "\\n"))
+            say("  " + one_line(name))
         if len(names) > NAMES_SHOWN:
             say(f"  and {len(names) - NAMES_SHOWN:,} more, listed in {result.output}/{RECORD}")
     say(f"Next: shardtok run --input {shlex.quote(result.output)} --output URL")

@@ -12,6 +12,8 @@ from typing import Annotated, Any
 
 import typer
 
+from pipeline.wording import one_line
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON on standard output.")]
 
 Lines = Iterator[tuple[str, str]]
@@ -46,8 +48,11 @@ class _StderrHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        text = self.format(record)
+        if record.levelno == logging.WARNING and not record.exc_info:
+            text = one_line(text)
         with suppress(OSError):  # A full log disk or a closed pipe must not end a run.
-            print(printable(level + self.format(record)), file=sys.stderr, flush=True)
+            print(printable(level + text), file=sys.stderr, flush=True)
 
 
 def start_logging() -> None:

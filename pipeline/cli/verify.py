@@ -10,7 +10,7 @@ from pipeline.cli.options import OutputArgument, given, open_output, with_flags
 from pipeline.cli.printing import JsonFlag, log, print_json, progress_bar, say
 from pipeline.errors import UsageError
 from pipeline.job.tools import VerifyOptions
-from pipeline.wording import counted, some
+from pipeline.wording import counted, one_line, some
 
 if TYPE_CHECKING:
     from pipeline.tools.verify.recompute import Agreement
@@ -72,7 +72,7 @@ def _print(verdict: Verdict, repaired: bool) -> None:
     found = counted(len(faults), "fault") if faults else "no damage"
     say(f"Checked {counted(verdict.checked, 'shard')} of {state.output}: {found}.")
     for fault in faults[:FAULTS_SHOWN]:
-        say(f"  {fault.name}: {fault.detail} ({fault.reason})")
+        say(one_line(f"  {fault.name}: {fault.detail} ({fault.reason})"))
     if len(faults) > FAULTS_SHOWN:
         say(f"  and {len(faults) - FAULTS_SHOWN:,} more, which --json lists")
     if verdict.agreement and verdict.agreement.tokens:

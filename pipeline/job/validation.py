@@ -110,4 +110,6 @@ def _explain(problem: Any, takes_job_file: bool) -> str:
     rule = problem["msg"].removeprefix("Input ")
     if key == "storage_options":
         return "storage_options takes `input` and `output`, each a mapping of fsspec's options."
-    return f"{flag_name(key)} is {problem['input']!r}, but {rule[:1].lower()}{rule[1:]}."
+    given = redact(repr(problem["input"]))
+    given = given if len(given) <= 200 else given[:200] + "…"
+    return f"{flag_name(key)} is {given}, but {rule[:1].lower()}{rule[1:]}."

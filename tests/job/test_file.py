@@ -125,3 +125,29 @@ def test_an_error_never_quotes_a_secret(load, options):
     with pytest.raises(UsageError) as caught:
         load(f"{CLEAN}storage_options: {options}")
     assert "hunter2" not in str(caught.value)
+
+
+def alias_bomb(opening, closing):
+    levels = [f"- &a{n + 1} {opening}{', '.join([f'*a{n}'] * 9)}{closing}" for n in range(12)]
+    return "\n".join(["drop:", "- &a0 {x: y}", *levels])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (alias_bomb("[", "]"), "aliases that add over 1,000,000"),
+        (alias_bomb("{<<: [", "]}"), "aliases that add over 1,000,000"),
+        ("drop: &a [*a]", "nested more than 32"),
+        ("drop: " + "[" * 100_000, "nested more than 32"),
+        ("#" * 16_000_001, "larger than 16 MB"),
+    ],
+    ids=["aliases", "merges", "circle", "depth", "size"],
+)
+def test_a_file_past_a_limit_is_refused_before_it_is_expanded(load, content, cause):
+    with pytest.raises(UsageError, match=cause):
+        load(content)
+
+
+def test_ordinary_aliases_work(load):
+    job = load(CLEAN + "storage_options:\n  input: &both {anon: true}\n  output: *both\n")
+    assert job.storage_options["output"] == {"anon": True}

@@ -92,7 +92,9 @@ class ParquetFile:
             return [row_group.column(index) for index in range(row_group.num_columns)]
 
     def _unpacked_bytes(self, group: int) -> int:
-        return max(0, sum(chunk.total_uncompressed_size for chunk in self._chunks(group)))
+        """A run of equal values takes a few bytes in the file, and eight for each in memory."""
+        chunks = self._chunks(group)
+        return sum(max(0, each.total_uncompressed_size, 8 * each.num_values) for each in chunks)
 
     def _read_footer(self) -> bytes:
         tail = self._read_at(max(0, self._size - 8), 8)
