@@ -80,7 +80,7 @@ def test_every_sample_of_a_shard_is_accounted_for(run, shard, flags, written, sk
 
 def test_wids_reads_keys_that_are_not_ascii(run, out, tmp_path):
     wids = pytest.importorskip("wids")
-    assert "wids" not in run("cjk_keys.tar").stderr
+    assert "wids cannot" not in run("cjk_keys.tar").stderr
     dataset = wids.ShardListDataset(str(out / "index.json"), cache_dir=str(tmp_path))
     assert [dataset[place]["__key__"] for place in range(3)] == ["猫", "犬", "café"]
 

@@ -7,7 +7,7 @@ import io
 import json
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +22,18 @@ from pipeline.execution.loopback import RAY_RESOURCES, quiet_home
 from pipeline.images.views import parse_views
 
 VIEW = "bucket:256"
-SHARDS, SAMPLES = 16, 150
+SHARDS, SAMPLES, BATCH = 16, 150, 16
+
+TimedJob = Callable[[Path, Path, Path, int], float]
+"""Takes the corpus, the output, the model and the workers, and gives its first batch's time."""
 
 
 def compare(folder: Path, model: Path, rounds: int) -> None:
     """2,400 JPEGs of 512×384 to bucket:256, from the first batch to the last file written."""
     corpus = write_corpus(folder / "in", [SAMPLES] * SHARDS, (512, 384))
     contenders = {
-        "shardtok": (_ours, 1),
-        "shardtok, 2 workers": (_ours, 2),
+        "shardtok": (run_ours, 1),
+        "shardtok, 2 workers": (run_ours, 2),
         "stock, 1 actor": (_stock, 1),
         "stock, 2 actors": (_stock, 2),
     }
@@ -38,8 +41,9 @@ def compare(folder: Path, model: Path, rounds: int) -> None:
     for number in range(rounds):
         for index, (name, (job, workers)) in enumerate(contenders.items()):
             output = folder / f"out{number}-{index}"
-            results[name].append(in_new_process(_measure, job, corpus, output, model, workers))
-    rates = {name: Spread(tuple(rate for rate, _ in rows)) for name, rows in results.items()}
+            results[name].append(in_new_process(measure, job, corpus, output, model, workers))
+    images = SHARDS * SAMPLES
+    rates = {name: Spread(tuple(images / s for s, _ in rows)) for name, rows in results.items()}
     memory = {name: Spread(tuple(pss for _, pss in rows)) for name, rows in results.items()}
     best = max((rates[name] for name in rates if "stock" in name), key=lambda rate: rate.median)
     print_table(
@@ -48,13 +52,10 @@ def compare(folder: Path, model: Path, rounds: int) -> None:
     )
 
 
-def _measure(
-    job: Callable[[Path, Path, Path, int], float],
-    corpus: Path,
-    output: Path,
-    model: Path,
-    pool: int,
+def measure(
+    job: TimedJob, corpus: Path, output: Path, model: Path, pool: int
 ) -> tuple[float, float]:
+    """The seconds from the first batch to the last file, and the peak of memory in MB."""
     sums, done = [0], threading.Event()
 
     def sample() -> None:
@@ -68,21 +69,22 @@ def _measure(
     threading.Thread(target=sample, daemon=True).start()
     began_at = job(corpus, output, model, pool)
     done.set()
-    ended_at = max(path.stat().st_mtime for path in output.glob("*.tar"))
-    return SHARDS * SAMPLES / (ended_at - began_at), max(sums) / 1e6
+    ended_at = max(
+        path.stat().st_mtime for path in output.iterdir() if path.suffix in (".tar", ".parquet")
+    )
+    return ended_at - began_at, max(sums) / 1e6
 
 
-def _ours(corpus: Path, output: Path, model: Path, workers: int) -> float:
+def run_ours(corpus: Path, output: Path, model: Path, workers: int) -> float:
     pipeline.run(pipeline.Job(input=corpus, output=output, model=model, view=VIEW, workers=workers))
     receipts = [json.loads(path.read_text()) for path in output.glob("_meta/receipts/*")]
     return float(min(receipt["finished_at"] - receipt["seconds"]["wall"] for receipt in receipts))
 
 
-def _stock(corpus: Path, output: Path, model: Path, actors: int) -> float:
-    """Half a CPU for each actor leaves Ray room to read and write."""
-    mark = output.with_suffix(".began")
+@contextlib.contextmanager
+def stock_ray(home: Path) -> Iterator[None]:
     os.environ["RAY_DATA_LOG_LEVEL"] = "ERROR"
-    os.environ["HOME"] = quiet_home(output.with_suffix(".home"))
+    os.environ["HOME"] = quiet_home(home)
     import ray.data
 
     # With Ray's default object store, since here the pixels pass through it.
@@ -94,17 +96,30 @@ def _stock(corpus: Path, output: Path, model: Path, actors: int) -> float:
         _node_ip_address="127.0.0.1",
     ):
         ray.data.DataContext.get_current().enable_progress_bars = False
+        yield
+
+
+def threads_for(actors: int) -> int:
+    return max(1, (os.cpu_count() or 1) // actors)
+
+
+def _stock(corpus: Path, output: Path, model: Path, actors: int) -> float:
+    """Half a CPU for each actor leaves Ray room to read and write."""
+    mark = output.with_suffix(".began")
+    with stock_ray(output.with_suffix(".home")):
+        import ray.data
+
         ray.data.read_webdataset(sorted(map(str, corpus.iterdir()))).map_batches(
-            _StockTokenizer,
-            fn_constructor_args=(model, mark, max(1, (os.cpu_count() or 1) // actors)),
-            batch_size=16,
+            StockTokenizer,
+            fn_constructor_args=(model, mark, threads_for(actors)),
+            batch_size=BATCH,
             num_cpus=0.5,
             compute=ray.data.ActorPoolStrategy(size=actors),
         ).write_webdataset(str(output))
     return mark.stat().st_mtime
 
 
-class _StockTokenizer:
+class StockTokenizer:
     def __init__(self, model: Path, mark: Path, threads: int) -> None:
         import torch
 
@@ -114,11 +129,15 @@ class _StockTokenizer:
         self._model, self._mark, (self._view,) = Baseline(model), mark, parse_views([VIEW])
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        files = self.encode(batch["jpg"])
+        return {"__key__": batch["__key__"], "txt": batch["txt"], "tokens.bin": files}
+
+    def encode(self, images: Iterable[np.ndarray]) -> list[bytes]:
         if not self._mark.exists():
             self._mark.touch()
-        pixels = [self._view.apply(Image.fromarray(image), 16)[0] for image in batch["jpg"]]
+        pixels = [self._view.apply(Image.fromarray(image), 16)[0] for image in images]
         files = []
         for ids in self._model.encode(pixels):
             np.save(file := io.BytesIO(), ids.astype(np.uint16))
             files.append(file.getvalue())
-        return {"__key__": batch["__key__"], "txt": batch["txt"], "tokens.bin": files}
+        return files

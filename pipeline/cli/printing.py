@@ -49,7 +49,7 @@ class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         text = self.format(record)
-        if record.levelno == logging.WARNING and not record.exc_info:
+        if record.levelno == logging.WARNING:
             text = one_line(text)
         with suppress(OSError):  # A full log disk or a closed pipe must not end a run.
             print(printable(level + text), file=sys.stderr, flush=True)

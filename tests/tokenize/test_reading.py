@@ -101,7 +101,7 @@ def test_a_shards_name_need_not_be_utf_8(tiny_model, tmp_path, out):
 
 def test_long_names_and_many_fields_cost_their_samples_and_little_memory(tmp_path):
     members = [("a.jpg", JPEG), ("k" * 5000 + ".jpg", JPEG), ("c.jpg", JPEG)]
-    members += [(f"c.{n}{'x' * 500_000}", b"") for n in range(200)]
+    members += [(f"c.{n}{'x' * 60_000}", b"") for n in range(1500)]
     members += [("d.jpg", JPEG), *((f"d.{n}", b"") for n in range(5000))]
     (tmp_path / "a.tar.gz").write_bytes(tar_bytes(members, "w:gz"))
     work = """
