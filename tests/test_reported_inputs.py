@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from pipeline import PairDataset, TokenDataset
+from pipeline import TokenDataset
 from tests.support.commands import shardtok_here
 from tests.support.corpus import read_tar, write_tar
-from tests.support.training import write_text_tokenizer
+from tests.support.training import pair_captions, write_text_tokenizer
 
 MISSING_PIXELS = {"truncated_image", "corrupt_image"}
 
@@ -89,8 +89,7 @@ def test_captions_read_the_same_in_the_loaders_and_in_pack(run, cases, out, tmp_
     run("caption_encodings.tar")
     captions = [sample["txt"] for sample in TokenDataset(out)]
     assert captions == ["a cat", "a cat", b"caf\xe9", "a cat"]
-    pairs = PairDataset(cases / "shards/caption_encodings.tar", tokenizer=None)
-    assert [pair[1] for pair in pairs] == ["a cat"] * 3
+    assert pair_captions(cases / "shards/caption_encodings.tar") == ["a cat"] * 3
     text = write_text_tokenizer(tmp_path / "text")
     options = "--length", 512, "--text-tokenizer", text, "--executor", "inline", "--json"
     packed = shardtok_here("pack", out, "--to", tmp_path / "packed", *options).json

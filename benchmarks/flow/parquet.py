@@ -31,7 +31,7 @@ from benchmarks.timing import Spread, print_table
 IMAGES = stock.SHARDS * stock.SAMPLES
 SIZE, ROWS_IN_A_GROUP = (512, 384), 100
 LEAST_AGREEMENT = 0.9
-"""Daft has a JPEG decoder of its own, whose pixels differ a little."""
+"""Daft decodes JPEGs without Pillow, so a few of its ids differ."""
 
 
 def compare(

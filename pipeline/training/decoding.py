@@ -55,6 +55,9 @@ class SampleDecoder:
             }
         taken = {f"{name}.npy" for name in (*grids, *values)}
         values |= {n: decode_field(n, data) for n, data in fields.items() if n not in taken}
+        # A caption that was saved as `.TXT` is found under `txt` too, as `pack` finds it.
+        if "TXT" in values:
+            values.setdefault("txt", values["TXT"])
         return Decoded(grids, values | {"__key__": sample.key, "__shard__": shard})
 
     def _draw(self, stored: np.ndarray, seed: int) -> np.ndarray:

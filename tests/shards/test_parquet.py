@@ -17,6 +17,7 @@ from pipeline.shards.formats import read_samples
 from pipeline.shards.parquet import file as parquet_file
 from pipeline.shards.sample import InputFile, ReadOptions
 from tests.support.parquet import IMAGE, captioned, cell, picture
+from tests.support.pictures import run_capped
 
 JPEG, PNG = picture(0), picture(1, "PNG")
 
@@ -153,3 +154,27 @@ def test_a_file_is_fetched_once_for_its_rows_and_its_checksum():
     stream.sha256()
     assert sum(sizes) < 1.1 * len(data)
     assert max(sizes) < len(data) / 3
+
+
+def test_memory_follows_the_row_group_and_not_the_file(tmp_path):
+    noise = np.random.default_rng(0)
+    with pq.ParquetWriter(tmp_path / "a.parquet", pa.schema({"image": pa.binary()})) as writer:
+        for _ in range(40):
+            writer.write_table(pa.table({"image": [JPEG + noise.bytes(10**6) for _ in range(5)]}))
+    setup = """
+        import re, pipeline.shards.parquet.rows
+        from pipeline.shards.formats import read_samples
+        from pipeline.shards.sample import InputFile, ReadOptions
+        from pipeline.storage import Storage
+        def peak():
+            return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+        """
+    # Arrow reserves a gigabyte of addresses at once, so the cap is loose and the peak is compared.
+    work = """
+        before = peak()
+        with InputFile.open(Storage(), Storage().stat(sys.argv[1])) as file:
+            print(sum(1 for _ in read_samples(file, ReadOptions())), (peak() - before) // 1000)
+        """
+    rows, megabytes = map(int, run_capped(setup, work, 2000, tmp_path / "a.parquet"))
+    assert rows == 200
+    assert megabytes < 130

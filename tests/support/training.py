@@ -151,3 +151,15 @@ def write_text_tokenizer(folder, marks=None, tokenizer=None, **config):
     config = {"image_token_offset": OFFSET, "pad_token_id": PAD, **config}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def pair_captions(input):
+    """The captions that `PairDataset` gives its tokenizer."""
+    import torch
+
+    from pipeline import PairDataset
+
+    def code_points(texts):
+        return torch.tensor([[*map(ord, text)] for text in texts])
+
+    return ["".join(map(chr, ids)) for _, ids in PairDataset(input, tokenizer=code_points)]

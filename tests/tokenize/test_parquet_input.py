@@ -20,6 +20,7 @@ from tests.support.parquet import (
     write_parquet,
 )
 from tests.support.s3 import upload
+from tests.support.training import pair_captions
 
 
 @pytest.fixture
@@ -119,3 +120,7 @@ def test_plan_report_and_verify_read_the_rows_as_the_run_did(tiny_model, tmp_pat
     assert (again["tokens"], again["agreement"]) == (summary["tokens"], 1)
     assert shardtok_here("report", out, "--html", tmp_path / "report.html").returncode == 0
     assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 2
+
+
+def test_pair_dataset_reads_the_same_files(tables):
+    assert pair_captions(tables) == [f"caption {n}" for n in range(12)]
