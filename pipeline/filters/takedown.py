@@ -203,18 +203,24 @@ def _write_without(shard: StoredShard, removals: Removals, spool: Spool) -> Rece
     """Fills the spool, and returns its receipt. None if the shard has nothing to remove."""
     rows: list[Sequence[SampleRow]] = []
     removed = []
+    numbers: list[int] = []
     with shard.samples(with_fields=True) as samples, spool.create_tar() as tar:
         for sample in samples:
             if shard.is_hit(sample, removals):
                 removed.append(Tally.of(sample, shard.manifest))
                 rows.append(sample.left_out("removed", None).rows)
+                if sample.status == "written":
+                    numbers.append(tar.samples + len(numbers))
                 continue
             rows.append(sample.rows)
             if sample.status == "written":
                 tar.add(sample.key, sample.fields)
     if shard.table:
         spool.table = replace(shard.table, samples=rows).encode(spool.shard)
-    return _receipt_without(shard.receipt, removed) if removed else None
+    receipt = shard.receipt
+    if numbers:
+        receipt = replace(receipt, taken_out={**receipt.taken_out, receipt.output_sha256: numbers})
+    return _receipt_without(receipt, removed) if removed else None
 
 
 def _receipt_without(receipt: Receipt, removed: Sequence[Tally]) -> Receipt:

@@ -52,6 +52,8 @@ class Receipt:
     """The fields of `Blocks`."""
     revision: str = ""
     """A digest of what the shard depends on besides its input and the recipe, if anything."""
+    taken_out: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """For each removal in turn: the tar's checksum before it, and which of its samples went."""
 
     @classmethod
     def parse(cls, data: bytes) -> Receipt | None:

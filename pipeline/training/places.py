@@ -7,9 +7,11 @@ every reader keeps its places, and those of removed samples are empty.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import count, tee
+from itertools import dropwhile, tee
 from typing import NamedTuple
 
+from pipeline.output.layout import Output
+from pipeline.output.receipt import Receipt
 from pipeline.output.table import read_table
 from pipeline.shards.sample import Sample
 from pipeline.training.fetching import Part, TokenShards
@@ -53,16 +55,37 @@ class Places:
         if shard.sha256[:MARK_DIGITS] == self._marks[span.shard]:
             return range(span.start, span.stop)
         if span.shard not in self._renumbered:
-            self._renumbered[span.shard] = self._renumber(shard.url, self.counts[span.shard])
+            self._renumbered[span.shard] = self._renumber(span.shard)
         return self._renumbered[span.shard][span.start : span.stop]
 
-    def _renumber(self, name: str, before: int) -> list[int | None]:
+    def _renumber(self, shard: int) -> list[int | None]:
+        """For each sample that a changed shard had, its number now."""
+        name, before = self.names[shard], self.counts[shard]
         now, receipt = self._shards.indexed[name].nsamples, self._shards.receipt(name)
-        table = receipt and read_table(self._shards.output, name, receipt.table_sha256)
-        statuses = [rows[0].status for rows in table.samples] if table else []
-        stays = [status == "written" for status in statuses if status in ("written", "removed")]
-        if (len(stays), sum(stays)) != (before, now):
-            # It is not known which samples went, so the last places are taken to be the empty ones.
-            stays = [number < now for number in range(before)]
-        numbers = count()
-        return [next(numbers) if stayed else None for stayed in stays]
+        stayed = receipt and (
+            _stayed_by_receipt(receipt, self._marks[shard], before)
+            or _stayed_by_table(self._shards.output, receipt, before)
+        )
+        if not stayed or len(stayed) != now:
+            stayed = list(range(now))  # It is not known which went, so places keep their numbers.
+        numbers = {old: new for new, old in enumerate(stayed)}
+        return [numbers.get(old) for old in range(before)]
+
+
+def _stayed_by_receipt(receipt: Receipt, mark: str, before: int) -> list[int] | None:
+    """For a tar that `shardtok remove` has rewritten, however often."""
+    since = list(dropwhile(lambda sha256: not sha256.startswith(mark), receipt.taken_out))
+    stayed = list(range(before))
+    for gone in (set(receipt.taken_out[sha256]) for sha256 in since):
+        stayed = [old for number, old in enumerate(stayed) if number not in gone]
+    return stayed if since else None
+
+
+def _stayed_by_table(output: Output, receipt: Receipt, before: int) -> list[int] | None:
+    """For a tar that was made anew. It tells only if every removed sample was in the old tar."""
+    table = read_table(output, receipt.shard, receipt.table_sha256)
+    statuses = [rows[0].status for rows in table.samples] if table else []
+    old = [status for status in statuses if status in ("written", "removed")]
+    if len(old) != before:
+        return None
+    return [number for number, status in enumerate(old) if status == "written"]

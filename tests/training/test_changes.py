@@ -9,8 +9,11 @@ import pytest
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+import pipeline
 from pipeline import TokenDataset
 from pipeline.errors import UsageError
+from tests.support.commands import shardtok_here
+from tests.support.corpus import image_bytes, write_tar
 from tests.support.training import commit_output, ids_in, make_output, sample_ids
 
 COUNTS = [70, 12, 40]
@@ -87,6 +90,26 @@ def test_ranks_stay_in_step_through_a_removal(tmp_path, drop_last, by_shape):
         if not (by_shape and drop_last):  # Then other samples may be the ones left over.
             assert set(ids_in(whole[rank])) - REMOVED <= set(ids_in(before + after))
         assert not drop_last or {len(batch["txt"]) for batch in after} == {2}
+
+
+def test_an_epoch_goes_on_exactly_through_one_takedown_after_another(tmp_path, tiny_model):
+    members = {f"{n}.jpg": image_bytes(n, (32, 32)) if n else b"no image" for n in range(70)}
+    source, output = write_tar(tmp_path / "in/a.tar", members), tmp_path / "tokens"
+    options = {"model": tiny_model, "view": "square:32", "executor": "inline"}
+    pipeline.run(pipeline.Job(input=source, output=output, **options))
+
+    def remove(*keys):
+        (tmp_path / "list.txt").write_text("\n".join(map(str, keys)))
+        assert shardtok_here("remove", output, "--list", tmp_path / "list.txt").returncode == 0
+
+    remove(2, 50)
+    before, state = stop_after(3, output, mix_shards=1)
+    remove(0, 1, 5, 40)
+    remove(3, 4, 69)
+    dataset, _ = start(output, mix_shards=1, allow_changed_shards=True)
+    dataset.load_state_dict(state)
+    left = {("a.tar", str(n)) for n in range(6, 69) if n not in (40, 50)}
+    assert sorted(ids_in(dataset)) == sorted(left - set(ids_in(before)))
 
 
 def test_without_a_table_only_a_shard_that_was_being_read_is_inexact(tmp_path):
