@@ -12,7 +12,9 @@ from pipeline.errors import ShardError, StorageError, UsageError
 from pipeline.execution.attempt import Attempt
 from pipeline.images.decode import is_image_field
 from pipeline.job.options import Job
+from pipeline.output.layout import Output
 from pipeline.output.manifest import Manifest
+from pipeline.output.receipt import RECEIPTS
 from pipeline.shards.discover import Inputs, find_inputs, is_declared_empty
 from pipeline.shards.formats import format_of, read_samples
 from pipeline.shards.sample import InputFile, ReadOptions, Sample
@@ -28,36 +30,65 @@ MERGED_IMAGES = 5
 
 
 def settle(job: Job, stored: Manifest | None) -> Job:
-    """The job with what its output has decided already."""
-    decided: dict[str, object] = {}
-    if job.heic_jxl is None:
-        decided["heic_jxl"] = stored is None or "heic_jxl" in stored.recipe
-    if job.input_format == "auto" and stored:
-        decided["input_format"] = stored.recipe.get("input_format", "tar")
-    return job.model_copy(update=decided)
+    """An output that began without HEIC and JPEG XL goes on copying such fields."""
+    if job.heic_jxl is not None:
+        return job
+    return job.model_copy(update={"heic_jxl": stored is None or "heic_jxl" in stored.recipe})
 
 
-def find_shards(job: Job, storage: Storage) -> Inputs:
-    return find_inputs(job.input, storage, None if job.input_format == "auto" else job.input_format)
-
-
-def settle_format(job: Job, inputs: Inputs) -> Job:
-    """The job with the format of the shards that it has found."""
+def find_shards(
+    job: Job, storage: Storage, output: Output, stored: Manifest | None
+) -> tuple[Job, Inputs]:
+    """Also gives the job with its input format decided."""
     if job.input_format == "auto":
-        urls = (redact(file.url) for file in inputs.files)
-        examples = {format_of(url) or "tar": url for url in urls}
-        if len(examples) > 1:
-            raise UsageError(
-                f"the inputs {' and '.join(examples.values())} differ in format. Give each format "
-                "an output of its own."
-            )
-        job = job.model_copy(update={"input_format": next(iter(examples), "tar")})
+        format, inputs = _find_in_any_format(job, storage, output, stored)
+        job = job.model_copy(update={"input_format": format})
+    else:
+        inputs = find_inputs(job.input, storage, job.input_format)
     if job.input_format == "tar" and (job.key_column or job.caption_column):
         raise UsageError(
             "--key-column and --caption-column are for Parquet files, and the inputs are tars. "
             "Leave them out, or pass --input-format parquet to read the folder's Parquet files."
         )
-    return job
+    return job, inputs
+
+
+def _find_in_any_format(
+    job: Job, storage: Storage, output: Output, stored: Manifest | None
+) -> tuple[str, Inputs]:
+    """An output keeps its format from its first finished shard on."""
+    inputs = find_inputs(job.input, storage)
+    found = _formats_among(inputs)
+    earlier = stored.recipe.get("input_format", "tar") if stored else "tar"
+    if found.keys() <= {earlier}:
+        return earlier, inputs
+    if stored and _has_receipts(output):
+        inputs = find_inputs(job.input, storage, earlier)
+        if other := next((url for f, url in _formats_among(inputs).items() if f != earlier), None):
+            raise UsageError(
+                f"{output} was made from {earlier} files, and the input {other} is not one. "
+                "Give each format an output of its own."
+            )
+        return earlier, inputs
+    if len(found) > 1:
+        raise UsageError(
+            f"the inputs {' and '.join(found.values())} differ in format. Give each format an "
+            "output of its own."
+        )
+    return next(iter(found)), inputs
+
+
+def _formats_among(inputs: Inputs) -> dict[str, str]:
+    """A file of each format that the suffixes show."""
+    urls = (redact(file.url) for file in inputs.files)
+    return {format: url for url in urls if (format := format_of(url))}
+
+
+def _has_receipts(output: Output) -> bool:
+    try:
+        return bool(output.storage.list(output.path(RECEIPTS.rstrip("/"))))
+    except StorageError as error:
+        raise UsageError(f"bad output: {error}") from None
 
 
 def read_options(job: Job) -> ReadOptions:

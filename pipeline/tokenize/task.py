@@ -21,7 +21,7 @@ from pipeline.storage import Storage
 from pipeline.tokenize.donors import read_reused
 from pipeline.tokenize.encoders import encoder_for_job, with_default_view
 from pipeline.tokenize.hooks import RunHooks
-from pipeline.tokenize.reading import find_shards, settle, settle_format, warn_of_unmatched_names
+from pipeline.tokenize.reading import find_shards, settle, warn_of_unmatched_names
 from pipeline.tokenize.selection import check_selection, open_selection
 from pipeline.tokenize.worker import WorkerConfig, open_worker
 
@@ -48,9 +48,7 @@ def tokenize_task(job: Job, encoder: EncoderSpec | None = None, read_weights: bo
     output = Output.at(job.output, job.storage_options.get("output"))
     input_storage = Storage(job.storage_options.get("input"))
     stored = find_manifest(output)
-    job = settle(job, stored)
-    inputs = find_shards(job, input_storage)
-    job = settle_format(job, inputs)
+    job, inputs = find_shards(settle(job, stored), input_storage, output, stored)
     if stored is None:
         warn_of_unmatched_names(job, inputs.files, input_storage)
     encoder, clip = encoder or encoder_for_job(job), _locate_clip(job)

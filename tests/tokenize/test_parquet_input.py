@@ -68,6 +68,14 @@ def test_an_output_remembers_its_format(job, tables, corpus, out):
     assert not (out / "stray.tar").exists()
     with pytest.raises(UsageError, match="--input-format parquet"):
         job(input=tables, input_format="tar")
+    with pytest.raises(UsageError, match="was made from parquet files"):
+        job(input=tables / "stray.tar")
+
+
+def test_a_first_run_that_finished_nothing_fixes_no_format(job, corpus):
+    urls = write_parquet(corpus / "00000.parquet", {"url": ["https://example.com/a.jpg"]})
+    assert job(input=urls).failed[0]["reason"] == "no_image_column"
+    assert job().samples["written"] == 24
 
 
 def test_tables_beside_tars_are_read_only_when_asked_for(job, corpus, tmp_path):

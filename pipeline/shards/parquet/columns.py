@@ -48,8 +48,10 @@ def assign_roles(file: ParquetFile, options: ReadOptions) -> ColumnRoles:
     kept = [column for column in schema if column.name.lower() not in options.drop]
     images = [column.name for column in kept if _holds_images(file, column, options)]
     if not images:
-        advice = "a run needs the images' bytes, not their paths or URLs, and --images names a "
-        advice += "binary column that was not recognised"
+        advice = (
+            "download or embed the images first, since a run does not follow paths or URLs, or "
+            "name a binary column of images with --images"
+        )
         raise _refusal("no_image_column", schema, "the file has no column of images", advice)
     if long := next((n for n in images if name_bytes(n) > MAX_FIELD_NAME_BYTES), None):
         cause = f"the name of the column {shortened(long)} is over {MAX_FIELD_NAME_BYTES} bytes"
