@@ -18,9 +18,9 @@ _MODULES = {
 }
 
 
-def require_extra(extra: str) -> None:
+def require_extra(extra: str, only: str | None = None) -> None:
     """Imports nothing, so the driver can check for its workers."""
-    for module in _MODULES[extra]:
+    for module in [only] if only else _MODULES[extra]:
         if find_spec(module) is None:
             raise _not_installed(module, extra)
 

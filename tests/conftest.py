@@ -1,6 +1,7 @@
 """Fixtures import what they need on use, so that the GPU tests run with little more than torch."""
 
 import contextlib
+import functools
 import os
 from pathlib import Path
 
@@ -50,6 +51,14 @@ def tiny_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny-model")
     generate_checkpoint(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """From a name in `families.NAMES` to its tiny checkpoint and its library's model."""
+    from tests.support.families import generate
+
+    return functools.cache(lambda name: generate(name, tmp_path_factory.mktemp("family")))
 
 
 @pytest.fixture

@@ -42,6 +42,15 @@ def resize(image: Image.Image, size: Size, crop: Box, halvings: int = 0) -> np.n
     return _scale(compiled, pixels, size, crop, is_box=False).copy()
 
 
+def resize_lanczos(image: Image.Image, size: Size, crop: Box) -> np.ndarray:
+    """Like `resize`, with the Lanczos filter and at Pillow's speed."""
+    left, top, width, height = crop
+    wide = image.resize((size[0], image.height), Image.Resampling.LANCZOS)
+    columns = wide.crop((left, 0, left + width, image.height))
+    scaled = columns.resize((width, size[1]), Image.Resampling.LANCZOS)
+    return np.array(scaled.crop((0, top, width, top + height)))
+
+
 def resize_in_use() -> str:
     """`vector (CPU)`, with LLVM's name for the CPU, or `pillow`, which is slower."""
     return f"vector ({compiled.cpu})" if (compiled := kernels()) else "pillow"

@@ -28,8 +28,11 @@ DEFAULT_SIDES = {
     "crop": 512,
     "square": 256,
     "adm": 256,
+    "lanczos": 512,
     "exact": None,
 }
+DEFAULT_RANGES = {"area": (512, 1024), "glm": (512, 2048)}
+"""These rules stretch the whole image to multiples of the patch, as other models' processors do."""
 FLIP = "+flip"
 SIDE_STEP = 32
 MAX_SIDE = 8192
@@ -54,15 +57,26 @@ class View:
     side: int | None
     flip: bool = False
     """Mirrors the result left to right. The geometry is that of the result before it."""
+    least: int | None = None
+    """The lower end, for a rule that takes a range of sides."""
 
     def __str__(self) -> str:
-        rule = self.rule if self.side is None else f"{self.rule}:{self.side}"
+        sides = "-".join(str(side) for side in (self.least, self.side) if side)
+        rule = f"{self.rule}:{sides}" if sides else self.rule
         rule += FLIP if self.flip else ""
         return f"{self.name}={rule}" if self.name else rule
 
     def geometry(self, size: Size, patch_size: int) -> Geometry:
         if self.side is None:
             return _exact(size, patch_size)
+        if self.least:
+            stretch = _area_target if self.rule == "area" else _glm_target
+            target = stretch(size, self.least, self.side, patch_size)
+            return _centred(size, target, target)
+        if self.rule == "lanczos":
+            side = max(1, self.side // patch_size) * patch_size
+            width, height = (int(side * length / min(size)) for length in size)
+            return _centred(size, (width, height), (side, side))
         cell = 2 * patch_size
         if self.rule == "native":
             target = native_target(size, self.side, cell)
@@ -81,13 +95,17 @@ class View:
         """The pixels of an RGB image under this view, as read-only uint8 [height, width, 3]."""
         import numpy as np
 
-        from pipeline.images.resize import resize
+        from pipeline.images.resize import resize, resize_lanczos
 
         geometry = self.geometry(image.size, patch_size)
         width, height = geometry.processed_size
         across, down = map(min, geometry.scaled_size, geometry.processed_size)
         halvings = _halvings(image.size, width) if self.rule == "adm" else 0
-        pixels = resize(image, geometry.scaled_size, (*geometry.crop, across, down), halvings)
+        crop = *geometry.crop, across, down
+        if self.rule == "lanczos":
+            pixels = resize_lanczos(image, geometry.scaled_size, crop)
+        else:
+            pixels = resize(image, geometry.scaled_size, crop, halvings)
         if (across, down) != (width, height):
             pixels = np.pad(pixels, [(0, height - down), (0, width - across), (0, 0)])
         if self.flip:
@@ -121,10 +139,13 @@ def _parse_view(spec: str) -> View:
             f"The view {spec!r} has a name that cannot be part of a field's name. "
             "Use letters, digits, - and _, and start with a letter or a digit."
         )
+    if rule in DEFAULT_RANGES:
+        least, most = _parse_range(spec, rule, side) if sided else DEFAULT_RANGES[rule]
+        return View(name, rule, most, flip, least)
     if rule not in DEFAULT_SIDES:
         raise UsageError(
             f"The view {spec!r} has an unknown rule. Write RULE or RULE:SIDE, "
-            f"with one of the rules {', '.join(DEFAULT_SIDES)}."
+            f"with one of the rules {', '.join([*DEFAULT_SIDES, *DEFAULT_RANGES])}."
         )
     if not sided:
         return View(name, rule, DEFAULT_SIDES[rule], flip)
@@ -138,6 +159,39 @@ def _parse_view(spec: str) -> View:
             f"such as {rule}:{DEFAULT_SIDES[rule]}."
         )
     return View(name, rule, int(side), flip)
+
+
+def _parse_range(spec: str, rule: str, sides: str) -> tuple[int, int]:
+    found = re.fullmatch("([0-9]{1,9})-([0-9]{1,9})", sides)
+    if not found or not 0 < int(found[1]) <= int(found[2]) <= MAX_SIDE:
+        example = "{}:{}-{}".format(rule, *DEFAULT_RANGES[rule])
+        raise UsageError(
+            f"The view {spec!r} has a bad range. Give the least and the greatest side, up to "
+            f"{MAX_SIDE}, such as {example}."
+        )
+    return int(found[1]), int(found[2])
+
+
+def _area_target(size: Size, least: int, most: int, cell: int) -> Size:
+    """Emu3's and Apertus's rule, which keeps the area between the two sides' squares."""
+    width, height = (round(length / cell) * cell for length in size)
+    area = size[0] * size[1]
+    if width * height > most**2:
+        shrink = math.sqrt(area / most**2)
+        width, height = (max(cell, math.floor(length / shrink / cell) * cell) for length in size)
+    elif width * height < least**2:
+        scale = math.sqrt(least**2 / area)
+        width, height = (math.ceil(length * scale / cell) * cell for length in size)
+    return width, height
+
+
+def _glm_target(size: Size, least: int, most: int, cell: int) -> Size:
+    """GLM-Image's rule, which scales both sides into the range and then halves them."""
+    scale = max(1.0, least / min(size))
+    if max(size) * scale > most:
+        scale = most / max(size)
+    width, height = (max(cell, round(length // 2 * scale / cell) * cell) for length in size)
+    return width, height
 
 
 def native_target(size: Size, side: int, cell: int) -> Size:

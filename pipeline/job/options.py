@@ -15,8 +15,9 @@ from pipeline.model.source import DEFAULT_MODEL
 
 DEFAULT_VIEW = "native:800"
 VIEW_HELP = (
-    "How images are sized: native, bucket, crop, square or adm with :SIDE, or exact. "
-    "The ending +flip mirrors the result."
+    "How images are sized: native, bucket, crop, square, adm or lanczos with :SIDE, area or glm "
+    "with :LEAST-MOST, or exact. The ending +flip mirrors the result. Encoders other than "
+    "LLaDA2.0-Uni's have defaults of their own."
 )
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]

@@ -50,6 +50,14 @@ class Checkpoint:
     def digest(self) -> str:
         return combine_digests(map(_sha256, self.paths.values()))
 
+    def require_digest(self, digest: str | None) -> None:
+        if digest is not None and (found := self.digest()) != digest:
+            files = ", ".join(str(path.resolve()) for path in self.paths.values())
+            raise UsageError(
+                f"The weights of {self.name} on the node {os.uname().nodename} have the digest "
+                f"{found}, not {digest}. Replace {files}, or delete it if it is a cached download."
+            )
+
     def load(
         self, key: str, dtype: torch.dtype | None = None, device: torch.device | None = None
     ) -> Tensor:
@@ -81,12 +89,7 @@ def open_checkpoint(source: ModelSource, digest: str | None = None) -> Checkpoin
     """Fetches the weights, and checks them against the configuration and `digest`."""
     checkpoint = Checkpoint(source.folder, source.weight_files)
     check_tensors(checkpoint.headers, source.config, source.name)
-    if digest is not None and (found := checkpoint.digest()) != digest:
-        files = ", ".join(str(path.resolve()) for path in checkpoint.paths.values())
-        raise UsageError(
-            f"The weights of {source.name} on the node {os.uname().nodename} have the digest "
-            f"{found}, not {digest}. Replace {files}, or delete it if it is a cached download."
-        )
+    checkpoint.require_digest(digest)
     return checkpoint
 
 

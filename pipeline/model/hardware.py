@@ -17,6 +17,8 @@ PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat
 
 # A CPU multiplies at its full rate by then, so a larger batch would only cost memory.
 _CPU_TOKEN_BUDGET = 1024
+_CPU_PIXEL_BUDGET = 256**2
+_GPU_BYTES_PER_PIXEL = 16_384
 # As x86 and Arm name them in /proc/cpuinfo.
 _HALF_INSTRUCTIONS = {
     "fp16": {"avx512_fp16", "amx_fp16", "asimdhp"},
@@ -90,6 +92,14 @@ def default_token_budget(device: torch.device) -> int:
         return _CPU_TOKEN_BUDGET
     # Products are tiled in 128 or 256 rows, so this fills whole waves of multiprocessors.
     return 256 * torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def default_pixel_budget(device: torch.device) -> int:
+    """For convolutional encoders, whose first layers hold several kilobytes for each pixel."""
+    if device.type == "cpu":
+        return _CPU_PIXEL_BUDGET
+    pixels = torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_PER_PIXEL
+    return max(1, pixels // 512**2) * 512**2
 
 
 def device_name(device: torch.device) -> str:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from pipeline.errors import UsageError
 from pipeline.model.config import (
@@ -44,22 +45,18 @@ class ModelSource:
 
     def check(self) -> None:
         """Refuses weights that do not fit the configuration, from the files' headers alone."""
-        require_files(self.folder, self.weight_files)
-        headers = {
-            file: read_header(
-                partial(self.folder.read, file), self.folder.size(file), f"{file} of {self.name}"
-            )
-            for file in self.weight_files
-        }
-        check_tensors(headers, self.config, self.name)
+        check_tensors(read_headers(self.folder, self.weight_files), self.config, self.name)
 
 
 def locate_model(model: str | os.PathLike[str]) -> ModelSource:
     """`model` is a folder, an fsspec URL, or a Hugging Face id with an optional `@revision`."""
-    folder = open_model_folder(model)
-    config = parse_config(
-        read_json(folder, CONFIG_FILE), read_json(folder, PREPROCESSOR_FILE), folder.name
-    )
+    return read_source(open_model_folder(model))
+
+
+def read_source(folder: Folder, pixels: Mapping[str, Any] | None = None) -> ModelSource:
+    """`pixels` stands in for the folder's preprocessor file."""
+    content = read_json(folder, CONFIG_FILE)
+    config = parse_config(content, pixels or read_json(folder, PREPROCESSOR_FILE), folder.name)
     files = find_weight_files(folder, (ENCODER_PREFIX, QUANTIZER_PREFIX))
     return ModelSource(folder.name, config, folder.version(files), folder, files)
 
@@ -70,14 +67,24 @@ def open_model_folder(model: str | os.PathLike[str]) -> Folder:
     return open_folder(model, marks, subfolder=SUBFOLDER, usual_files=weights)
 
 
-def find_weight_files(folder: Folder, prefixes: tuple[str, ...]) -> tuple[str, ...]:
+def find_weight_files(
+    folder: Folder, prefixes: tuple[str, ...], index: str = INDEX_FILE
+) -> tuple[str, ...]:
     """Every safetensors file, or those where an index puts a tensor under one of `prefixes`."""
-    if INDEX_FILE not in folder.files:
+    if index not in folder.files:
         return tuple(f for f in folder.files if f.endswith(".safetensors") and f[0] != ".")
-    homes = read_json(folder, INDEX_FILE).get("weight_map")
+    homes = read_json(folder, index).get("weight_map")
     if not isinstance(homes, dict):
-        raise UsageError(f"{INDEX_FILE} of {folder.name} has no weight_map. Copy it again.")
+        raise UsageError(f"{index} of {folder.name} has no weight_map. Copy it again.")
     return tuple(sorted({str(file) for key, file in homes.items() if key.startswith(prefixes)}))
+
+
+def read_headers(folder: Folder, files: tuple[str, ...]) -> Headers:
+    require_files(folder, files)
+    return {
+        file: read_header(partial(folder.read, file), folder.size(file), f"{file} of {folder.name}")
+        for file in files
+    }
 
 
 def require_files(folder: Folder, files: tuple[str, ...]) -> None:

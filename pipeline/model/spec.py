@@ -88,6 +88,10 @@ def id_bytes(grid: tuple[int, int], codebook_size: int) -> int:
     return grid[0] * grid[1] * (2 if codebook_size <= 1 << 16 else 4)
 
 
+def latent_bytes(grid: tuple[int, int], channels: int, mean_only: bool) -> int:
+    return grid[0] * grid[1] * channels * (2 if mean_only else 4)
+
+
 class ImageEncoder(Protocol):
     """A loaded encoder. Several threads may call it."""
 

@@ -49,16 +49,17 @@ def open_folder(
     model: str | os.PathLike[str],
     marks: Sequence[str],
     *,
-    subfolder: str | None = None,
+    subfolder: str | Sequence[str] = (),
     usual_files: Sequence[str] = (),
 ) -> Folder:
     """`model` is a path, an fsspec URL, or a hub id: `org/name[/folder][@revision]`.
 
-    The result is its `subfolder`, or else itself: the first that holds one of the files `marks`.
+    The result is a `subfolder`, or else itself: the first that holds one of the files `marks`.
     A web server need not list its folders, so there only `marks` and `usual_files` are found.
     """
     model = os.fspath(model)
-    places = [f"{subfolder}/", ""] if subfolder else [""]
+    below = [f"{name}/" for name in ([subfolder] if isinstance(subfolder, str) else subfolder)]
+    places = [*below, ""]
     found: Folder | None
     if HUB_ID.fullmatch(model) and not os.path.exists(model):
         found = open_hub_folder(model, places, marks)
@@ -66,7 +67,7 @@ def open_folder(
         model = normalize(model)
         found = _open_stored_folder(model, places, marks, usual_files)
     if found is None:
-        where = f"in it or in its {subfolder}/" if subfolder else "in it"
+        where = f"in it or in its {' or '.join(below)}" if below else "in it"
         raise UsageError(
             f"There is no model at {redact(model)}: no {marks[0]} is {where}. "
             "Give a model's folder or URL, or a Hugging Face id such as org/name."

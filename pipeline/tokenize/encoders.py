@@ -10,6 +10,8 @@ from pipeline.errors import UsageError
 from pipeline.job.options import Job
 from pipeline.job.tools import EncodeOptions
 from pipeline.model.families import FAMILIES_WITH_DECODER, locate_encoder
+from pipeline.model.glm_image import GlmImageSpec
+from pipeline.model.llada.spec import LladaSpec
 from pipeline.model.spec import DecodingSpec, EncoderSpec
 from pipeline.output.manifest import Manifest
 
@@ -19,10 +21,11 @@ if TYPE_CHECKING:
 AnyOptions = TypeVar("AnyOptions", Job, EncodeOptions)
 
 
-def encoder_for_job(job: Job | EncodeOptions) -> EncoderSpec:
+def encoder_for_job(job: Job | EncodeOptions, stored: Manifest | None = None) -> EncoderSpec:
     """With `--encoder`, the default `--model` is not passed on."""
     is_unnamed = job.encoder and "model" not in job.model_fields_set
-    return locate_encoder(None if is_unnamed else job.model, job.encoder, job.latents == "mean")
+    spec = locate_encoder(None if is_unnamed else job.model, job.encoder, job.latents == "mean")
+    return _as_first_read(spec, stored)
 
 
 def with_default_view(job: AnyOptions, spec: EncoderSpec) -> AnyOptions:
@@ -43,6 +46,7 @@ def encoder_for_output(output: str, manifest: Manifest, model: str | None = None
         if model or own_class:
             raise
         raise UsageError(f"{error} --model says where it is now.") from None
+    spec = _as_first_read(spec, manifest)
     config = json.loads(json.dumps(spec.describe()))
     if config != recipe["model_config"] or spec.digest() != recipe["weights"]:
         raise UsageError(
@@ -63,3 +67,9 @@ def decoder_for_output(
         return None
     spec = encoder_for_output(output, manifest, model)
     return spec.load_decoder() if isinstance(spec, DecodingSpec) else None
+
+
+def _as_first_read(spec: EncoderSpec, stored: Manifest | None) -> EncoderSpec:
+    """Release 0.1.0 read GLM-Image's checkpoint as LLaDA2.0-Uni's, and its outputs stay so."""
+    has_no_family = stored and "family" not in stored.recipe.get("model_config", {})
+    return LladaSpec(spec.source) if isinstance(spec, GlmImageSpec) and has_no_family else spec

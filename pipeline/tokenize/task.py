@@ -51,7 +51,7 @@ def tokenize_task(job: Job, encoder: EncoderSpec | None = None, read_weights: bo
     job, inputs = find_shards(settle(job, stored), input_storage, output, stored)
     if stored is None:
         warn_of_unmatched_names(job, inputs.files, input_storage)
-    encoder, clip = encoder or encoder_for_job(job), _locate_clip(job)
+    encoder, clip = encoder or encoder_for_job(job, stored), _locate_clip(job)
     job = with_default_view(job, encoder)
     located: dict[str, EncoderSpec | ClipSource] = {"model": encoder}
     if clip:

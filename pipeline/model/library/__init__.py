@@ -1,0 +1,1 @@
+"""Encoders whose networks `transformers` and `diffusers` ship. Only workers import those."""
