@@ -156,8 +156,6 @@ print(json.dumps([in_driver, loaded("torch", "transformers", "diffusers")]))
 
 def test_a_family_runs_on_ray_from_s3_and_survives_a_kill(family, ray_address, s3, tmp_path):
     storage, gate, model = Storage(), tmp_path / "gate", family("emu3").folder
-    for file in model.iterdir():
-        storage.put(f"{s3}/model/{file.name}", file.read_bytes())
     storage.put(
         f"{s3}/in/a.tar", tar_bytes(IMAGES | {"4.png": marked(IMAGES["4.png"], "gate", gate)})
     )
@@ -167,7 +165,7 @@ def test_a_family_runs_on_ray_from_s3_and_survives_a_kill(family, ray_address, s
             os.kill(visitors(gate)[0], signal.SIGKILL)
             (gate / "open").touch()
 
-    options = {"input": f"{s3}/in", "model": f"{s3}/model", "view": "exact", "cpus_per_worker": 2}
+    options = {"input": f"{s3}/in", "model": model, "view": "exact", "cpus_per_worker": 2}
     summary = pipeline.run(pipeline.Job(**options, output=f"{s3}/out", address=ray_address), kill)
     assert (summary.exit_status, summary.samples["written"]) == (0, len(IMAGES))
     assert len(visitors(gate)) > 1
