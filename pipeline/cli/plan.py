@@ -71,23 +71,29 @@ def _lines(forecast: Forecast) -> Lines:
         yield from _estimate_lines(estimate)
     if unsure:
         yield "unsure", f"{counted(len(unsure), 'input')} may have changed: {some(unsure)}"
+    if unsure and (hours := estimate["max_gpu_hours"]) is not None:
         cost = "" if estimate["max_cost"] is None else f", at a cost of {estimate['max_cost']:,.2f}"
-        hours = rounded(estimate["max_gpu_hours"])
-        yield "", f"If all their images have, the run takes {hours} GPU-hours{cost}."
-    rate = rounded(estimate["tokens_per_second"])
-    yield "rate", f"{rate} tokens a second, {estimate['rate_source']}"
+        yield "", f"If all their images have, the run takes {rounded(hours)} GPU-hours{cost}."
+    rate, source = estimate["tokens_per_second"], estimate["rate_source"]
+    yield "rate", f"{rounded(rate)} tokens a second, {source}" if rate else source
     if not estimate["rate_is_measured"]:
         yield "", "To measure it, do `shardtok run --limit 4` on your GPU, and plan again."
 
 
 def _estimate_lines(estimate: Estimate) -> Lines:
-    left_out = {"skipped": estimate["skipped"], "filtered": estimate["filtered"]}
+    left_out = {
+        "skipped": estimate["skipped"],
+        "filtered": estimate["filtered"],
+        "removed": estimate["removed"],
+    }
     rest = "".join(f", {count:,} {fate}" for fate, count in left_out.items() if count)
     read = counted(estimate["samples_read"], "sample"), counted(estimate["shards_read"], "shard")
     yield "estimate", f"from {read[0]} in {read[1]}"
     yield "samples", f"{estimate['samples']:,} written{rest}"
     yield "tokens", f"{estimate['tokens']:,}"
+    if estimate["reused"]:
+        yield "reused", f"{counted(estimate['reused'], 'image')}, for which the encoder is not run"
     yield "size", size(estimate["output_bytes"])
-    hours, cost = estimate["gpu_hours"], estimate["cost"]
-    yield "time", f"{rounded(hours)} GPU-hours ({duration(hours * 3600)} of one worker)"
-    yield "cost", "pass --gpu-price" if cost is None else f"{cost:,.2f}"
+    if (hours := estimate["gpu_hours"]) is not None:
+        yield "time", f"{rounded(hours)} GPU-hours ({duration(hours * 3600)} of one worker)"
+        yield "cost", "pass --gpu-price" if (cost := estimate["cost"]) is None else f"{cost:,.2f}"

@@ -43,7 +43,7 @@ def run(job: Job, on_progress: Callable[[Progress], None] | None = None) -> Summ
 def tokenize_task(job: Job, encoder: EncoderSpec | None = None, read_weights: bool = True) -> Task:
     """`encoder` stands in for the job's model.
 
-    Without `read_weights`, the models are taken to be those that the output was written with.
+    Without `read_weights`, the models are taken to be those of the output, or of `--reuse`.
     """
     output = Output.at(job.output, job.storage_options.get("output"))
     input_storage = Storage(job.storage_options.get("input"))
@@ -56,7 +56,10 @@ def tokenize_task(job: Job, encoder: EncoderSpec | None = None, read_weights: bo
     located: dict[str, EncoderSpec | ClipSource] = {"model": encoder}
     if clip:
         located["clip"] = clip
-    models = {role: _identify(role, each, stored, read_weights) for role, each in located.items()}
+    known = stored
+    if not stored and not read_weights and job.reuse:
+        known = find_manifest(output.beside(job.reuse[0]))
+    models = {role: _identify(role, each, known, read_weights) for role, each in located.items()}
     selection = open_selection(job, output)
     digests = {role: model["digest"] for role, model in models.items()}
     recipe = _recipe(job, encoder, digests, selection)

@@ -11,12 +11,10 @@ from PIL import Image
 
 from pipeline.errors import ShardtokError, UsageError
 from pipeline.images.decode import decode_image, is_image_field
-from pipeline.model.families import FAMILIES_WITH_DECODER, locate_encoder
-from pipeline.model.spec import DecodingSpec
 from pipeline.output.codec import StoredGrid, read_geometry
-from pipeline.output.manifest import Manifest
 from pipeline.output.state import OutputState
 from pipeline.storage import Storage
+from pipeline.tokenize.encoders import decoder_for_output
 from pipeline.tools.originals import find_originals, pixels_of
 
 Fields = Mapping[str, bytes]
@@ -61,20 +59,16 @@ def read_originals(
     return Originals(found)
 
 
-def load_decoder(manifest: Manifest, model: str | None) -> tuple[Decoder | None, list[str]]:
+def load_decoder(state: OutputState, model: str | None) -> tuple[Decoder | None, list[str]]:
     """Also gives warnings. A model that the user names must load. The one on record may be gone."""
-    recipe, known = manifest.recipe, manifest.models.get("model", {})
-    if recipe["model_config"].get("family") not in FAMILIES_WITH_DECODER:
-        if model:
-            raise UsageError("--model is for a decoder, and this output's model has none.")
-        return None, []
     try:
-        spec = locate_encoder(model or known["name"])
-        if spec.version != known.get("version") and spec.digest() != recipe["weights"]:
-            raise UsageError(f"{spec.name} has other weights than this output was written with.")
-        return (spec.load_decoder() if isinstance(spec, DecodingSpec) else None), []
+        decoder = decoder_for_output(str(state.output), state.manifest, model)
     except ShardtokError as error:
         if model:
-            raise UsageError(f"bad --model: {error}") from None
-        cause = str(error).rstrip(".")
-        return None, [f"No reconstruction is drawn: {cause}. If the model has moved, pass --model."]
+            raise
+        return None, [f"No reconstruction is drawn. {error}"]
+    if model and not decoder:
+        raise UsageError(
+            "--model is for a decoder, and this output's model has none. Leave it out."
+        )
+    return decoder, []

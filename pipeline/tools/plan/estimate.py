@@ -12,6 +12,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 
 from pipeline.errors import NotFoundError, RefusedError, ReplacedError, ShardError
@@ -31,6 +32,7 @@ from pipeline.tools.plan.headers import (
 )
 
 CostOf = Callable[[str, Mapping[str, FieldHead]], Mapping[str, float]]
+CostInShard = Callable[[Shard, str, Mapping[str, FieldHead]], Mapping[str, float]]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Effort:
     streamed_bytes: int = 512 << 20
 
 
+WHOLE_IMAGES = Effort(shards=64, leading_samples=2048, windows=128)
+"""For an estimate that reads more than the headers of its samples."""
 SAMPLES_IN_A_WINDOW = 16
 LEAST_WINDOW = 1 << 19
 """For a shard whose first samples are far smaller than its later ones."""
@@ -66,7 +70,7 @@ class Totals:
 
 
 def estimate_totals(
-    shards: Sequence[Shard], storage: Storage, cost_of: CostOf, effort: Effort
+    shards: Sequence[Shard], storage: Storage, cost_in: CostInShard, effort: Effort
 ) -> Totals:
     """The same shards give the same estimate."""
     weights = draw_weighted(shards, effort.shards)
@@ -74,7 +78,7 @@ def estimate_totals(
     alike = Counter(seekable)
 
     def measure(shard: Shard, can_seek: bool) -> Totals:
-        totals, sharers = Totals(), alike[can_seek]
+        totals, sharers, cost_of = Totals(), alike[can_seek], partial(cost_in, shard)
         try:
             with InputFile.open(storage, shard.file) as file:
                 if can_seek:

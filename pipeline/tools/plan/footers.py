@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 
 from pipeline.shards.naming import Shard
@@ -27,7 +28,7 @@ def estimate_rows(
     shards: Sequence[Shard],
     storage: Storage,
     options: ReadOptions,
-    cost_of: CostOfRow,
+    cost_in: Callable[[Shard, Sample], Mapping[str, float]],
     effort: Effort,
 ) -> Totals:
     """The rows of a file that is not read are taken to be like the rows that were read."""
@@ -57,7 +58,7 @@ def estimate_rows(
         most = effort.streamed_bytes // len(chosen), effort.streamed_samples // len(chosen)
         with noting_damage(shard), InputFile.open(storage, shard.file) as file:
             parquet = ParquetFile(file, options.max_member_bytes)
-            sums, count = _estimate_file(Rows(parquet, options), cost_of, *most)
+            sums, count = _estimate_file(Rows(parquet, options), partial(cost_in, shard), *most)
             totals.add(sums, weights[shard])
             totals.samples_read += count
             rows_read += rows[shard] * weights[shard]

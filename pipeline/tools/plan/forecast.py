@@ -4,26 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
+from operator import or_
 from typing import TypedDict, cast
 
 from pipeline.errors import StorageError, UsageError
 from pipeline.execution.listings import take_listings
 from pipeline.execution.plan import Plan, make_plan
 from pipeline.execution.task import Task
+from pipeline.filters.removals import Removals
 from pipeline.job.options import Job
 from pipeline.job.tools import PlanOptions
-from pipeline.model.families import locate_encoder
 from pipeline.output.manifest import find_manifest
 from pipeline.output.records import from_mapping
 from pipeline.output.summary import summarize
-from pipeline.shards.naming import Shard
-from pipeline.storage import Storage
+from pipeline.tokenize.hooks import RunHooks
 from pipeline.tokenize.reading import read_options
 from pipeline.tokenize.task import tokenize_task
 from pipeline.tools.plan.borders import border_share
 from pipeline.tools.plan.checksums import compare_checksums, unmatched
 from pipeline.tools.plan.cost import ENLARGED, CostModel
-from pipeline.tools.plan.estimate import Effort, Totals, estimate_totals
+from pipeline.tools.plan.earlier import read_earlier
+from pipeline.tools.plan.estimate import WHOLE_IMAGES, Effort, Totals, estimate_totals
 from pipeline.tools.plan.rates import choose_rate
 from pipeline.wording import counted, some
 
@@ -39,14 +41,16 @@ class Estimate(TypedDict):
     filtered: int
     removed: int
     tokens: int
+    reused: int
+    """Images that need no encoder, once for each view."""
     input_bytes: int
     output_bytes: int
-    gpu_hours: float
+    gpu_hours: float | None
     cost: float | None
-    max_gpu_hours: float
+    max_gpu_hours: float | None
     """If every image of the `unsure` shards has changed too."""
     max_cost: float | None
-    tokens_per_second: float
+    tokens_per_second: float | None
     rate_source: str
     rate_is_measured: bool
     enlarged_share: float
@@ -96,34 +100,33 @@ def plan(
     options = PlanOptions(
         gpu_price=gpu_price, gpu=gpu, tflops=tflops, tokens_per_second=tokens_per_second
     )
-    spec = locate_encoder(job.model)
-    task = tokenize_task(job, spec, read_weights=False)
+    task = tokenize_task(job, read_weights=False)
+    hooks = cast(RunHooks, task.hooks)
+    job = hooks.config.job  # with what the output, the inputs and the encoder have decided
     listings, unsure = compare_checksums(take_listings(task), task.input_storage)
-    job = cast(Job, task.options)  # with what the output and the inputs have decided
     work = make_plan(listings, job)
     try:
-        totals = _estimate(job, work.todo, task.input_storage, CostModel(job, spec))
+        totals = _sample_inputs(task, hooks, work)
     except StorageError as error:
         raise UsageError(f"bad --input: {error}") from None
-    sums, passing = totals.sums, _passing_share(work)
-    flops = sums["flops"] / sums["tokens"] if sums["tokens"] else spec.flops((32, 32)) / 1024
-    precision = "fp16" if job.precision == "auto" else job.precision
-    rate = choose_rate(options, work.state.ledger.done.values(), flops, precision)
-    hours = sums["tokens"] * passing / rate.tokens_per_second / 3600
-    at_stake = sum(work.state.ledger.done[name].counts.get("tokens", 0) for name in unsure)
-    max_hours = hours + at_stake / rate.tokens_per_second / 3600
+    sums, done = totals.sums, work.state.ledger.done
+    rate = choose_rate(options, done.values(), _flops_per_token(hooks, sums), _precision(hooks))
+    at_stake = sum(done[name].counts.get("tokens", 0) for name in unsure)
+    hours, max_hours = (rate.hours(sums["encoded_tokens"] + more) for more in (0, at_stake))
+    price = options.gpu_price
     estimate = Estimate(
-        samples=round(sums["samples"] * passing),
+        samples=round(sums["samples"]),
         skipped=round(sums["skipped"]),
-        filtered=round(sums["filtered"] + sums["samples"] * (1 - passing)),
+        filtered=round(sums["filtered"]),
         removed=round(sums["removed"]),
-        tokens=round(sums["tokens"] * passing),
+        tokens=round(sums["tokens"]),
+        reused=round(sums["reused"]),
         input_bytes=sum(shard.file.size for shard in work.todo),
-        output_bytes=round(sums["output_bytes"] * passing),
+        output_bytes=round(sums["output_bytes"]),
         gpu_hours=hours,
-        cost=None if options.gpu_price is None else hours * options.gpu_price,
+        cost=None if price is None or hours is None else hours * price,
         max_gpu_hours=max_hours,
-        max_cost=None if options.gpu_price is None else max_hours * options.gpu_price,
+        max_cost=None if price is None or max_hours is None else max_hours * price,
         tokens_per_second=rate.tokens_per_second,
         rate_source=rate.source,
         rate_is_measured=rate.is_measured,
@@ -146,12 +149,35 @@ def plan(
     return from_mapping(Forecast, summarize(work.state).as_json() | own)
 
 
-def _estimate(job: Job, shards: Sequence[Shard], storage: Storage, costs: CostModel) -> Totals:
+def _sample_inputs(task: Task, hooks: RunHooks, work: Plan) -> Totals:
+    job, outputs = hooks.config.job, [work.state, *hooks.reused]
+    can_reuse = any(shard.name in each.ledger.done for each in outputs for shard in work.todo)
+    costs = CostModel(
+        job,
+        hooks.config.spec,
+        hooks.config.selection,
+        reduce(or_, (Removals.read(each.output) for each in outputs)),
+        partial(read_earlier, task, outputs, job.allow_truncated) if can_reuse else None,
+        _passing_share(work),
+    )
     if job.input_format != "parquet":
-        return estimate_totals(shards, storage, costs.cost_of, Effort())
+        effort = WHOLE_IMAGES if costs.reads_images else Effort()
+        return estimate_totals(work.todo, task.input_storage, costs.cost_of, effort)
     from pipeline.tools.plan.footers import estimate_rows
 
-    return estimate_rows(shards, storage, read_options(job), costs.cost_of_sample, Effort())
+    reading = read_options(job)
+    return estimate_rows(work.todo, task.input_storage, reading, costs.cost_of_sample, Effort())
+
+
+def _flops_per_token(hooks: RunHooks, sums: Mapping[str, float]) -> float:
+    if sums["encoded_tokens"]:
+        return sums["flops"] / sums["encoded_tokens"]
+    return hooks.config.spec.flops((32, 32)) / 1024
+
+
+def _precision(hooks: RunHooks) -> str:
+    precision = hooks.config.job.precision
+    return "fp16" if precision == "auto" else precision
 
 
 def _passing_share(plan: Plan) -> float:
@@ -174,12 +200,15 @@ def _plan_warnings(task: Task, plan: Plan, unsure: Sequence[str], familiar: int)
             "done before. The run compares their checksums, and encodes only those that differ."
         )
     stored = find_manifest(task.output) if ledger.done else None
-    for role, model in stored.models.items() if stored else ():
-        if model.get("version") != task.manifest.models.get(role, {}).get("version"):
-            yield (
-                f"--{role} is not the file that this output was written with. The run compares "
-                "their digests, and stops if they differ."
-            )
+    manifests = {"this output": stored} if stored else {}
+    manifests |= {str(each.output): each.manifest for each in cast(RunHooks, task.hooks).reused}
+    for name, manifest in manifests.items():
+        for role, model in task.manifest.models.items():
+            if manifest.models.get(role, model).get("version") != model["version"]:
+                yield (
+                    f"--{role} is not the file that {name} was written with. This estimate takes "
+                    "its weights to be the same. The run compares their digests."
+                )
     if task.inputs.unfinished:
         yield f"Left out: {counted(len(task.inputs.unfinished), 'shard')} still being downloaded."
     if plan.pruned:
@@ -200,6 +229,8 @@ def _estimate_warnings(job: Job, totals: Totals, estimate: Estimate) -> Iterator
             "img2dataset adds by default to make them square. It costs as many tokens as the "
             "picture does. Download with img2dataset's --resize_mode keep_ratio, or no."
         )
+    if estimate["filtered"] and not estimate["samples"]:
+        yield f"Of {counted(totals.samples_read, 'sample')} that were read, the filters keep none."
     seen = estimate["samples"] + estimate["skipped"] + estimate["filtered"]
     if estimate["skipped"] > job.max_skipped * seen:
         yield "More samples would be skipped than --max-skipped allows. A trial run says why."

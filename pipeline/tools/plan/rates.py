@@ -6,7 +6,6 @@ import json
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from pipeline.errors import UsageError
 from pipeline.job.tools import DEFAULT_GPU, GPU_PEAK_TFLOPS, PlanOptions
 from pipeline.output.ledger import LedgerEntry
 from pipeline.wording import counted, rounded
@@ -17,10 +16,14 @@ SHARDS_IN_FLIGHT = 2
 
 @dataclass(frozen=True)
 class Rate:
-    tokens_per_second: float
+    tokens_per_second: float | None
+    """None for an encoder that does not say how many operations it takes."""
     is_measured: bool
     """By a run on this output, so that it covers CLIP, decoding and storage too."""
     source: str
+
+    def hours(self, tokens: float) -> float | None:
+        return tokens / self.tokens_per_second / 3600 if self.tokens_per_second else None
 
 
 def choose_rate(
@@ -32,10 +35,7 @@ def choose_rate(
     if not (options.tflops or options.gpu) and (rate := _measured_rate(finished)):
         return rate
     if not flops_per_token:
-        raise UsageError(
-            "This encoder's operations are unknown, so its rate cannot be estimated. Pass "
-            "--tokens-per-second, or measure it first with `shardtok run --limit 4`."
-        )
+        return Rate(None, False, "unknown, because this encoder's operations are not known")
     if options.tflops:
         source = f"the model's operations at the {rounded(options.tflops)} TFLOP/s of --tflops"
         return Rate(options.tflops * 1e12 / flops_per_token, False, source)
@@ -50,8 +50,9 @@ def choose_rate(
 
 
 def _measured_rate(entries: Collection[LedgerEntry]) -> Rate | None:
-    """From the shards that were written with the same device and precision as the latest."""
-    timed = [t for t in entries if t.counts.get("tokens") and t.seconds.get("device")]
+    """From the shards that reused nothing, and had the device and precision of the latest."""
+    encoded = (entry for entry in entries if not entry.counts.get("reused"))
+    timed = [t for t in encoded if t.counts.get("tokens") and t.seconds.get("device")]
     if not timed:
         return None
     setups = {profile: _setup(profile) for profile in {entry.profile for entry in timed}}

@@ -29,6 +29,7 @@ from pipeline.tools.report.throughput import throughput
 
 MOST_REASONS = 12
 MOST_SHAPES = 7
+_OPTIONS = {"clip_score": "min_clip_score", "duplicate": "dedup"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def make_report(
     summary = summarize(state)
     histograms, receipts = read_histograms(state)
     has_grids = manifest.kind == "tokens"
-    decode, warnings = load_decoder(manifest, model) if has_grids and reconstruct else (None, [])
+    decode, warnings = load_decoder(state, model) if has_grids and reconstruct else (None, [])
     beginnings = read_beginnings(state, DECODED_CARDS if decode else CARDS) if has_grids else []
     usage = usage_of(np.sum([each.counts for each in beginnings], axis=0))
     sequences = sequences_of(state) if manifest.kind == "packed" else None
@@ -126,8 +127,16 @@ def _reasons(summary: Summary, recipe: Mapping[str, Any]) -> list[Reason]:
         example = f"{row['shard']}, sample {row['key']}: {row['detail']}" if row else ""
         reasons.append(Reason("skipped", reason, count, example))
     for reason, count in summary.reasons("filtered").items():
-        option = "min_clip_score" if reason == "clip_score" else reason
-        reasons.append(
-            Reason("filtered", reason, count, f"{flag_name(option)} {recipe.get(option)}")
-        )
+        reasons.append(Reason("filtered", reason, count, _rule_behind(reason, recipe)))
+    if count := summary.counts["removed"]:
+        reasons.append(Reason("removed", "", count, "Taken out by shardtok remove."))
     return reasons
+
+
+def _rule_behind(reason: str, recipe: Mapping[str, Any]) -> str:
+    """A list is in the recipe as its digest. A word that no option has is the user's own."""
+    option = _OPTIONS.get(reason, reason)
+    if option in ("keep", "omit"):
+        return flag_name(option)
+    option = option if option in recipe else "filter"
+    return f"{flag_name(option)} {recipe[option]}" if option in recipe else ""

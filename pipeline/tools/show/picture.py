@@ -48,7 +48,7 @@ def _encoded(
     originals = read_originals(state, sample.shard, [] if is_kept else [sample.key], inputs)
     if originals.problem:
         log.warning("The image is not drawn, as its input cannot be read: %s.", originals.problem)
-    decode, warnings = load_decoder(state.manifest, model)
+    decode, warnings = load_decoder(state, model)
     for warning in warnings:
         log.warning("%s", warning)
     rows: list[Row] = []

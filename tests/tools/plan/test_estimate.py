@@ -22,7 +22,7 @@ LIGHT = Effort(shards=64, leading_samples=512, windows=128, streamed_bytes=64 <<
 
 def count_samples(folder, effort):
     shards = name_shards(Storage().list(str(folder)).values(), str(folder))
-    return estimate_totals(shards, Storage(), lambda key, fields: {key: 1, "all": 1}, effort)
+    return estimate_totals(shards, Storage(), lambda _, key, fields: {key: 1, "all": 1}, effort)
 
 
 @pytest.mark.parametrize("mix", ["four sources", "sorted by size"])
@@ -37,7 +37,7 @@ def test_the_cost_does_not_grow_with_the_corpus():
     reads = []
     for shards, samples in [(20, 300), (200, 1500)]:
         corpus = Corpus(lambda generator, _, n=samples: photos(generator, n), shards)
-        estimate_totals(corpus.shards, corpus, lambda key, fields: {}, Effort(16, 128, 32))
+        estimate_totals(corpus.shards, corpus, lambda _, key, fields: {}, Effort(16, 128, 32))
         reads.append(sum(corpus.reads))
     assert reads[1] < 1.5 * reads[0]
 

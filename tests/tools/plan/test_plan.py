@@ -95,6 +95,7 @@ def test_an_input_that_changed_at_equal_size_has_its_cost(plan, corpus, tiny_mod
     assert shard.stat().st_size == size
     hashed = plan("--json").json
     assert (hashed["todo"], hashed["unsure"]) == ({"00001.tar": "changed"}, [])
+    assert hashed["estimate"]["reused"] == 5
     assert hashed["estimate"]["gpu_hours"] == hashed["estimate"]["max_gpu_hours"] > 0
 
     monkeypatch.setattr(checksums, "MOST_BYTES", size - 1)

@@ -28,3 +28,8 @@ def test_a_trial_shows_the_scores_and_tells_the_plan_what_they_filter(corpus, ti
         "estimate"
     ]
     assert (estimate["samples"], estimate["filtered"]) == (8, 4)
+
+    # With the scores in the tables, the effect of another threshold is known exactly.
+    lower = "--min-clip-score", (scores[1] + scores[2]) / 2, "--reuse", output, "--limit=2"
+    again = shardtok_here("plan", "--input", corpus, *options, *lower).json["estimate"]
+    assert (again["samples"], again["filtered"], again["reused"]) == (10, 2, 8)

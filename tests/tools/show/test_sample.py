@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import pipeline
 from pipeline.tools.show import search
 from pipeline.tools.token_map import token_map
+from tests.support.commands import shardtok_here
 from tests.support.corpus import image_bytes, read_tar, write_tar
 from tests.support.operating import snapshot, tokenize
 from tests.support.showing import CAPTION, show
@@ -46,6 +48,26 @@ def test_a_sample_that_was_left_out_says_why(tokens, key, status, reason):
     shown = show(tokens, key, "--json").json
     assert (shown["status"], shown["reason"], shown["grids"]) == (status, reason, [])
     assert reason in show(tokens, key).stdout
+
+
+def test_a_removed_sample_shows_only_that_it_was_removed(tokens, tmp_path):
+    copy, picture = shutil.copytree(tokens, tmp_path / "copy"), tmp_path / "a.png"
+    (tmp_path / "list.txt").write_text("a\n")
+    assert shardtok_here("remove", copy, "--list", tmp_path / "list.txt").returncode == 0
+    shown = show(copy, "a", "--json").json
+    assert (shown["status"], shown["images"], shown["fields"]) == ("removed", [], {})
+    assert "was removed" in show(copy, "a", "--png", picture, status=2).stderr
+    assert not picture.exists()
+
+
+def test_a_selection_is_shown_and_reported_with_the_first_runs_images(tokens, tmp_path):
+    subset = tmp_path / "subset"
+    pipeline.select(tokens, to=subset, where="key != 'b'", executor="inline")
+    assert show(subset, "a", "--png", tmp_path / "a.png").stderr == ""
+    assert show(subset, "b", "--json").json["reason"] == "where"
+    assert shardtok_here("report", subset, "--html", tmp_path / "page.html").stderr == ""
+    page = (tmp_path / "page.html").read_text()
+    assert "--where key != &#39;b&#39;" in page and "no input" not in page
 
 
 def test_a_key_in_two_shards_needs_the_shard(tokens):
