@@ -66,3 +66,12 @@ def test_a_second_view_costs_only_itself_and_keeps_a_removal(corpus, tiny_model,
     estimate = planned_and_done(job)
     assert (estimate["reused"], estimate["removed"]) == (23, 1)
     assert estimate["gpu_hours"] == pytest.approx(23 * 4 / 3600)
+
+
+def test_a_shard_without_a_table_is_reused_while_its_input_is_the_same(corpus, tiny_model):
+    output = tokenize(corpus, tiny_model)
+    for number in range(3):
+        (output / f"0000{number}.parquet").unlink()
+    (corpus / "00001.tar").touch()
+    write_tar(corpus / "00002.tar", read_tar(corpus / "00002.tar") | {"new.jpg": image_bytes()})
+    assert planned_and_done(job_for(corpus, tiny_model, add_tables=True))["reused"] == 12
