@@ -15,7 +15,7 @@ from pathlib import Path
 if not __package__:  # Run as a script, this file would hide the package `pipeline`.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from benchmarks.flow import busy, memory, parquet, planning, sizing, stock
+from benchmarks.flow import busy, memory, parquet, planning, reuse, sizing, stock
 from benchmarks.flow.workload import in_new_process, make_model
 from pipeline.execution.loopback import stay_on_loopback
 
@@ -28,6 +28,8 @@ MEASURES: dict[str, Callable[..., None]] = {
     "planning": planning.by_shard_count,
     "start": planning.first_shard,
     "idle": planning.idle_requests,
+    "reuse": reuse.against_reading,
+    "lists": reuse.large_lists,
     "sizing": sizing.cores_for_a_gpu,
 }
 
