@@ -130,10 +130,10 @@ def prune_while_unmounted(injector: FaultInjector) -> None:
 
 
 def save_model_again(injector: FaultInjector) -> None:
-    from safetensors.numpy import load_file, save_file
+    from safetensors.torch import load_file, save_file
 
     for file in injector.model.rglob("*.safetensors"):
-        tensors = {name: tensor.copy() for name, tensor in load_file(file).items()}
+        tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
         save_file(tensors, file, {"format": "pt", "saved": str(injector.runs)})
 
 
