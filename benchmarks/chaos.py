@@ -37,11 +37,15 @@ KINDS = [*FAULTS, *SIGNALS, *SLIPS]
 
 
 def draw_faults(chance: random.Random, kinds: list[str], count: int) -> list[str]:
-    """In rounds that have each kind once. A round's slips come together, as they need no run."""
+    """In rounds that have each kind once.
+
+    Starting a run takes longest, so a round's slips come together, after its last signal.
+    """
     names: list[str] = []
     while len(names) < count:
         drawn = chance.sample(kinds, min(len(kinds), count - len(names)))
-        names += sorted(drawn, key=lambda name: name in SLIPS)
+        last_signal = [name for name in drawn if name in SIGNALS][-1:]
+        names += sorted(drawn, key=lambda name: (name in SLIPS, name in last_signal))
     return names
 
 

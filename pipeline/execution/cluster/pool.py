@@ -141,6 +141,6 @@ def _warn_of_no_workers(placement: Placement, cluster: Cluster) -> None:
     ):
         log.warning(
             "No worker has started yet. Each needs %g GPUs and %g CPUs; %s, of which %g and %g "
-            "are free.",
+            "are free. Other jobs hold the rest, or workers of this run that are still starting.",
             *(placement.gpus, placement.cpus, cluster, free.get("GPU", 0), free.get("CPU", 0)),
         )
