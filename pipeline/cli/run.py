@@ -79,7 +79,7 @@ def print_outcome(
     if summary.stopped:
         log.error("the run stopped early: %s", summary.stopped)
     elif summary.exit_status:
-        log.error("some shards are not done. Mend or --exclude them, and run again.")
+        log.error("some shards are not done. Fix their inputs or --exclude them, and run again.")
     if summary.exit_status:
         raise Exit(summary.exit_status)
 

@@ -14,7 +14,7 @@ FREQUENT_OVERFLOW = 0.01
 
 _NOTES = {
     "no_caption": ("sample", "without a caption, kept without a score"),
-    "several_pages": ("TIFF file", "with several pages, of which the first was taken"),
+    "several_pages": ("TIFF file", "with several pages, of which the first was taken; --pages all takes every page"),
     "text_only": ("sample", "kept without an image"),
     "unclear_caption": (
         "shard",
@@ -22,7 +22,7 @@ _NOTES = {
         "--caption-column names the one for txt",
     ),
     "cut_short": ("shard", "cut short, of which the whole samples before the cut were kept"),
-    "widened": ("image", "overflowed the half type, and went again in float32"),
+    "widened": ("image", "overflowed in half precision, and had to be encoded again in float32"),
     "splits": ("split", "of a batch for lack of memory; a lower --token-budget avoids that"),
 }
 _STAGES = ("storage", "decode", "clip", "device", "write")
@@ -128,7 +128,7 @@ def _warnings(summary: Summary) -> Iterator[str]:
             yield f"Shards differ in {name}: {mix}."
     if summary.counts["widened"] > FREQUENT_OVERFLOW * summary.counts["images"]:
         wider = "bf16" if "fp16" in summary.settings.get("precision", {}) else "fp32"
-        yield f"Overflows are frequent, and slow. Pass --precision {wider}."
+        yield f"Many images overflow, and encoding them twice is slow. Pass --precision {wider}."
     if summary.counts["filtered"] and not summary.counts["written"]:
         yield "Every readable sample was filtered, so the output is empty. Check the filters."
     if count := summary.counts["needs_codecs"]:

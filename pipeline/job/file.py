@@ -32,9 +32,9 @@ class _Loader(yaml.SafeLoader):
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
         self._depth = self._aliased = 0
-        self._extents: dict[yaml.Node | None, tuple[int, int]] = {}
+        self._extents: dict[yaml.Node, tuple[int, int]] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         is_alias = self.check_event(yaml.AliasEvent)
         self._depth += 1
         self._check_depth(self._depth)
@@ -47,7 +47,7 @@ class _Loader(yaml.SafeLoader):
             self._aliased += length
             if self._aliased > MAX_ALIASED:
                 raise _LimitError(f"has aliases that add over {MAX_ALIASED:,} characters")
-        elif node:
+        else:
             self._extents[node] = self._extent(node)
         return node
 

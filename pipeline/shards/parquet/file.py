@@ -137,10 +137,10 @@ class _HeldBytes(io.IOBase):
         self.start, self.data = 0, memoryview(b"")
         self._size, self._offset = size, 0
 
-    def read(self, count: int) -> memoryview:
+    def read(self, count: int = -1) -> memoryview:
         if (at := self._offset - self.start) < 0:
             raise OSError("a column lies outside its row group")
-        part = self.data[at : at + count]
+        part = self.data[at : None if count < 0 else at + count]
         self._offset += len(part)
         return part
 

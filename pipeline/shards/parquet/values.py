@@ -34,7 +34,7 @@ def _cell(cell: pa.Scalar, column: str) -> Any:
     try:
         return cell.as_py()
     except UnicodeDecodeError:
-        detail = f"the column {column} is not valid UTF-8; mend it, or leave it out with --drop"
+        detail = f"the column {column} is not valid UTF-8; fix it, or leave it out with --drop"
         return SampleError("not_text", detail, column)
     except _UNCONVERTIBLE as error:
         with suppress(*_UNCONVERTIBLE):  # Arrow can write a date that lies outside Python's years.
