@@ -14,7 +14,10 @@ FREQUENT_OVERFLOW = 0.01
 
 _NOTES = {
     "no_caption": ("sample", "without a caption, kept without a score"),
-    "several_pages": ("TIFF file", "with several pages, of which the first was taken; --pages all takes every page"),
+    "several_pages": (
+        "TIFF file",
+        "with several pages, of which the first was taken; --pages all takes every page",
+    ),
     "text_only": ("sample", "kept without an image"),
     "unclear_caption": (
         "shard",
