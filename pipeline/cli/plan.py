@@ -71,13 +71,13 @@ def _lines(forecast: Forecast) -> Lines:
         yield from _estimate_lines(estimate)
     if unsure:
         yield "unsure", f"{counted(len(unsure), 'input')} may have changed: {some(unsure)}"
-    if unsure and (hours := estimate["max_gpu_hours"]) is not None:
+        hours = estimate["max_gpu_hours"]
         cost = "" if estimate["max_cost"] is None else f", at a cost of {estimate['max_cost']:,.2f}"
         yield "", f"If all their images have, the run takes {rounded(hours)} GPU-hours{cost}."
     rate, source = estimate["tokens_per_second"], estimate["rate_source"]
-    yield "rate", f"{rounded(rate)} tokens a second, {source}" if rate else source
+    yield "rate", f"{rounded(rate)} tokens a second, {source}"
     if not estimate["rate_is_measured"]:
-        yield "", "To measure it, do `shardtok run --limit 4` on your GPU, and plan again."
+        yield "", "To measure it, run the job with --limit 4 on your GPU, and plan again."
 
 
 def _estimate_lines(estimate: Estimate) -> Lines:
@@ -94,6 +94,6 @@ def _estimate_lines(estimate: Estimate) -> Lines:
     if estimate["reused"]:
         yield "reused", f"{counted(estimate['reused'], 'image')}, for which the encoder is not run"
     yield "size", size(estimate["output_bytes"])
-    if (hours := estimate["gpu_hours"]) is not None:
-        yield "time", f"{rounded(hours)} GPU-hours ({duration(hours * 3600)} of one worker)"
-        yield "cost", "pass --gpu-price" if (cost := estimate["cost"]) is None else f"{cost:,.2f}"
+    hours, cost = estimate["gpu_hours"], estimate["cost"]
+    yield "time", f"{rounded(hours)} GPU-hours ({duration(hours * 3600)} of one worker)"
+    yield "cost", "pass --gpu-price" if cost is None else f"{cost:,.2f}"

@@ -15,6 +15,7 @@ from pipeline.execution.task import Task
 from pipeline.filters.removals import Removals
 from pipeline.job.options import Job
 from pipeline.job.tools import PlanOptions
+from pipeline.model.library.spec import LibrarySpec
 from pipeline.output.manifest import find_manifest
 from pipeline.output.records import from_mapping
 from pipeline.output.summary import summarize
@@ -45,12 +46,12 @@ class Estimate(TypedDict):
     """Images that need no encoder, once for each view."""
     input_bytes: int
     output_bytes: int
-    gpu_hours: float | None
+    gpu_hours: float
     cost: float | None
-    max_gpu_hours: float | None
+    max_gpu_hours: float
     """If every image of the `unsure` shards has changed too."""
     max_cost: float | None
-    tokens_per_second: float | None
+    tokens_per_second: float
     rate_source: str
     rate_is_measured: bool
     enlarged_share: float
@@ -124,9 +125,9 @@ def plan(
         input_bytes=sum(shard.file.size for shard in work.todo),
         output_bytes=round(sums["output_bytes"]),
         gpu_hours=hours,
-        cost=None if price is None or hours is None else hours * price,
+        cost=None if price is None else hours * price,
         max_gpu_hours=max_hours,
-        max_cost=None if price is None or max_hours is None else max_hours * price,
+        max_cost=None if price is None else max_hours * price,
         tokens_per_second=rate.tokens_per_second,
         rate_source=rate.source,
         rate_is_measured=rate.is_measured,
@@ -176,8 +177,11 @@ def _flops_per_token(hooks: RunHooks, sums: Mapping[str, float]) -> float:
 
 
 def _precision(hooks: RunHooks) -> str:
-    precision = hooks.config.job.precision
-    return "fp16" if precision == "auto" else precision
+    """On a GPU."""
+    spec, precision = hooks.config.spec, hooks.config.job.precision
+    if precision != "auto":
+        return precision
+    return spec.family.gpu_precision(spec.config) if isinstance(spec, LibrarySpec) else "fp16"
 
 
 def _passing_share(plan: Plan) -> float:
@@ -244,6 +248,11 @@ def _estimate_warnings(job: Job, totals: Totals, estimate: Estimate) -> Iterator
         yield (
             f"Only the beginning of {counted(totals.from_beginnings, 'compressed or web shard')} "
             "was read. The estimate is off if the rest differs, as when samples are sorted by size."
+        )
+    if job.encoder and totals.shards_read and not estimate["rate_is_measured"]:
+        yield (
+            "The operations of your --encoder are not known, and are taken to be those of "
+            "FLUX.1's VAE. A trial run with --limit 4 measures the rate."
         )
     if job.clip and totals.shards_read and not estimate["rate_is_measured"]:
         yield "The estimate leaves out CLIP's time. A trial run with --limit 4 measures it."

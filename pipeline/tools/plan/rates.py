@@ -16,14 +16,13 @@ SHARDS_IN_FLIGHT = 2
 
 @dataclass(frozen=True)
 class Rate:
-    tokens_per_second: float | None
-    """None for an encoder that does not say how many operations it takes."""
+    tokens_per_second: float
     is_measured: bool
     """By a run on this output, so that it covers CLIP, decoding and storage too."""
     source: str
 
-    def hours(self, tokens: float) -> float | None:
-        return tokens / self.tokens_per_second / 3600 if self.tokens_per_second else None
+    def hours(self, tokens: float) -> float:
+        return tokens / self.tokens_per_second / 3600
 
 
 def choose_rate(
@@ -34,8 +33,6 @@ def choose_rate(
         return Rate(options.tokens_per_second, False, "given by --tokens-per-second")
     if not (options.tflops or options.gpu) and (rate := _measured_rate(finished)):
         return rate
-    if not flops_per_token:
-        return Rate(None, False, "unknown, because this encoder's operations are not known")
     if options.tflops:
         source = f"the model's operations at the {rounded(options.tflops)} TFLOP/s of --tflops"
         return Rate(options.tflops * 1e12 / flops_per_token, False, source)
