@@ -13,15 +13,19 @@ import random
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 if not __package__:  # Run as a script, this folder would hide the package `pipeline`.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import ImageOps
+from torch.overrides import TorchFunctionMode
 
 from benchmarks.baseline import Baseline
 from benchmarks.timing import print_table
@@ -30,7 +34,7 @@ from pipeline.images.decode import decode_image
 from pipeline.images.views import parse_views
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.engine import Engine, load_quantizer
-from pipeline.model.hardware import PRECISIONS, choose_device, device_name
+from pipeline.model.hardware import PRECISIONS, choose_device, device_name, is_native
 from pipeline.model.patches import batches_within, cut_patches
 from pipeline.model.quantizer import UNSETTLED
 from pipeline.model.source import ModelSource, locate_model
@@ -41,6 +45,19 @@ from pipeline.tools.fit.fitting import fit_tokenizer
 TARGET = 0.996
 BATCH_TOKENS = 8192
 Images = Sequence[np.ndarray]
+
+
+class TensorCores(TorchFunctionMode):
+    """For a CPU without half types: rounded inputs, sums in float32, a rounded result."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        is_product = func in (F.linear, F.scaled_dot_product_attention)
+        if not is_product or args[1].is_mkldnn or args[0].dtype == torch.float32:
+            return func(*args, **kwargs or {})
+        widened = (each.float() if isinstance(each, torch.Tensor) else each for each in args)
+        return func(*widened, **kwargs or {}).to(args[0].dtype)
 
 
 def main() -> None:
@@ -55,10 +72,17 @@ def main() -> None:
         device, (view,) = choose_device(options.device), parse_views([options.view])
         files = [path.read_bytes() for path in options.images]
         decoded = [decode_image(data) for data in files or (p.data for p in load_photographs())]
+        if not files:  # Three times the tokens, so that a tenth of a percent can be told.
+            decoded += [
+                image.rotate(angle, expand=True) for angle in (90, 180) for image in decoded
+            ]
+        emulates = not (is_native("fp16", device) and is_native("bf16", device))
+        print("Tensor cores are emulated.\n" * emulates, end="")
         with tempfile.TemporaryDirectory() as scratch:
             source = locate_model(options.model or fit(Path(scratch), options.codes, options.view))
             images = [view.apply(image, source.config.patch_size)[0] for image in decoded]
-            kept = measure(source, device, images)
+            with TensorCores() if emulates else nullcontext():
+                kept = measure(source, device, images)
     except (ShardtokError, OSError) as error:
         parser.error(str(error))
     print(f"fp16 keeps {kept:.2%} of float32's ids; the target is {TARGET:.1%}")
