@@ -30,6 +30,8 @@ _HOMES = {
     "remove": "derive.remove",
     "run": "tokenize.task",
     "select": "derive.select",
+    "status": "tools.status",
+    "verify": "tools.verify.api",
 }
 
 __all__ = sorted(_HOMES)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Option
 
 from pipeline.cli.options import OutputArgument, open_output
 from pipeline.cli.printing import JsonFlag, print_json, say
-from pipeline.wording import counted, duration, rounded, some
+from pipeline.wording import counted, duration, rounded, size, some
 
 if TYPE_CHECKING:
-    from pipeline.tools.status import Fate, GoneInputs, Watched
+    from pipeline.tools.status import Inspection, Watched
 
 
 def status(
@@ -29,41 +30,43 @@ def status(
 
     It writes nothing, and works from any machine that can read the output.
     """
-    from pipeline.cli.summary import print_summary
-    from pipeline.output.manifest import read_manifest
-    from pipeline.output.state import read_state
-    from pipeline.output.summary import summarize
-    from pipeline.tools.status import find_gone_inputs, samples_left_out, watch_holder
+    from pipeline.tools import status as api
 
-    place, inputs = open_output(output)
-    manifest = read_manifest(place)
     if skipped or filtered:
-        asked: dict[Fate, bool] = {"skipped": skipped, "filtered": filtered}
-        fates = [fate for fate in asked if asked[fate]]
-        for row in samples_left_out(read_state(place, manifest), fates):
+        for row in cast(Iterator[Any], api.status(output, skipped=skipped, filtered=filtered)):
             print_json(row)
-        return
-    # First, so that the totals include what a run finishes while it is being watched.
-    watched = watch_holder(place)
-    state = read_state(place, manifest)
-    summary, gone = summarize(state), find_gone_inputs(state, inputs)
-    if json:
-        more = {"lease": watched and watched.as_json(), "input_gone": gone.shards}
-        print_json({**summary.as_json(), **more, "inputs_listed": gone.unlisted is None})
-        return
-    print_summary(replace(summary, input_gone=()))
-    _print_inputs(gone, manifest.input_root)
-    say(_describe(watched) if watched else "No run is writing this output.")
+    elif json:
+        print_json(vars(api.status(output)))
+    else:
+        _print(api.inspect_output(*open_output(output)))
 
 
-def _print_inputs(gone: GoneInputs, root: str) -> None:
-    if gone.shards:
+def _print(found: Inspection) -> None:
+    from pipeline.cli.summary import print_summary
+    from pipeline.output.kinds import KINDS
+
+    gone, manifest, trash = found.gone, found.state.manifest, found.result().trash
+    print_summary(replace(found.summary, input_gone=()))
+    if gone.stale:
+        command = "select" if manifest.kind == "tokens" else KINDS[manifest.kind].command
         say(
-            f"The input of {counted(len(gone.shards), 'shard')} was removed from {root}: "
-            f"{some(gone.shards)}. The output stays until a run with --prune."
+            f"The source {manifest.input_root} has changed or dropped "
+            f"{counted(len(gone.stale), 'shard')}, which this output still holds as before: "
+            f"{some(gone.stale)}. Run the same `shardtok {command}` again to update what is stale."
         )
-    if gone.unlisted:
+    elif gone.shards:
+        say(
+            f"The input of {counted(len(gone.shards), 'shard')} was removed from "
+            f"{manifest.input_root}: {some(gone.shards)}. "
+            "The output stays until a run with --prune."
+        )
+    if gone.unlisted and manifest.is_derived:
+        say(f"The source could not be read, so shards may be stale: {gone.unlisted}.")
+    elif gone.unlisted:
         say(f"The inputs were not listed, so more may have been removed: {gone.unlisted}.")
+    if trash["shards"]:
+        say(f"The trash holds {counted(trash['shards'], 'shard')}, in {size(trash['bytes'])}.")
+    say(_describe(found.watched) if found.watched else "No run is writing this output.")
 
 
 def _describe(watched: Watched) -> str:

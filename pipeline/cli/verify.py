@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from typer import Exit
 
-from pipeline.cli.options import OutputArgument, given, open_output, with_flags
-from pipeline.cli.printing import JsonFlag, log, print_json, progress_bar, say
-from pipeline.errors import UsageError
+from pipeline.cli.options import OutputArgument, given, with_flags
+from pipeline.cli.printing import JsonFlag, print_json, progress_bar, say
 from pipeline.job.tools import VerifyOptions
 from pipeline.wording import counted, one_line, some
 
@@ -26,41 +25,15 @@ def verify(output: OutputArgument, json: JsonFlag = False, **flags: Any) -> None
     The exit status is 1 if anything is damaged. Without --repair nothing is written, so it can run
     beside a live run.
     """
-    from pipeline.tools.verify.verdict import verify_output
+    from pipeline.tools.verify import api
 
-    options = VerifyOptions(**given(flags))
     with progress_bar("verify") as progress:
-        verdict = verify_output(*open_output(output), options, progress)
-    agreement = verdict.agreement
+        result = api.verify(output, on_progress=progress, **given(flags))
     if json:
-        print_json(_as_json(verdict, options.repair))
+        print_json(result.as_json())
     else:
-        _print(verdict, options.repair)
-    if agreement and agreement.unread:
-        causes = some([f"{shard} ({cause})" for shard, cause in agreement.unread.items()], 1)
-        log.warning("Samples of these shards could not be tokenized again: %s.", causes)
-    if verdict.faults:
-        raise Exit(1)
-    if agreement and not agreement.samples:
-        raise UsageError("--recompute compared nothing. It needs a finished shard and its input.")
-
-
-def _as_json(verdict: Verdict, repaired: bool) -> dict[str, Any]:
-    agreement = verdict.agreement
-    return {
-        "checked": verdict.checked,
-        "pending": len(verdict.state.ledger.pending),
-        "damaged": verdict.damaged,
-        "faults": [vars(fault) for fault in verdict.faults],
-        "repaired": repaired,
-        "recompute": agreement
-        and {
-            "samples": agreement.samples,
-            "identical_samples": agreement.identical_samples,
-            "tokens": agreement.tokens,
-            "agreement": agreement.equal_tokens / agreement.tokens if agreement.tokens else None,
-        },
-    }
+        _print(result.verdict, result.repaired)
+    raise Exit(result.exit_status)
 
 
 def _print(verdict: Verdict, repaired: bool) -> None:
@@ -78,13 +51,15 @@ def _print(verdict: Verdict, repaired: bool) -> None:
     if verdict.agreement and verdict.agreement.tokens:
         say(_describe(verdict.agreement))
     if verdict.kept:
-        say(f"No input was found for {some(verdict.kept)}, so {DAMAGED} keeps what was there.")
+        say(f"No input may replace {some(verdict.kept)}, so {DAMAGED} keeps what was there.")
     mendable = any(fault.reason != "stray" for fault in faults)
     if mendable and not repaired:
-        say(f"Next: `shardtok verify --repair`, then the same {command} as before.")
+        needs_run = any(fault.costs_the_shard for fault in faults)
+        then = f", then the same {command} as before" if needs_run else ""
+        say(f"Next: `shardtok verify --repair`{then}.")
         return
     if mendable:
-        say("Repaired: the indexes list the sound shards only.")
+        say("Repaired: every sound shard has its receipt, and the indexes list no others.")
     if pending := len(state.ledger.pending):
         say(f"Not done yet: {counted(pending, 'shard')}, for the next {command}.")
 

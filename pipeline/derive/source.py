@@ -14,6 +14,7 @@ from pipeline.execution.attempt import Attempt
 from pipeline.execution.task import Task
 from pipeline.job.derive import DeriveOptions
 from pipeline.job.recipe import recipe_of
+from pipeline.output.index import read_index
 from pipeline.output.layout import INDEX, Output
 from pipeline.output.ledger import Ledger
 from pipeline.output.manifest import Manifest, find_manifest, read_manifest
@@ -55,13 +56,11 @@ class SourceOutput:
                 "Choose a folder beside it."
             )
         manifest = read_manifest(output, kind)
-        # A removal may have taken every sample, and `to` must then lose them too.
-        ledger = Ledger.load(output)
-        is_emptied = ledger.counts()["removed"] and not ledger.counts()["written"]
-        shards = [] if is_emptied and find_manifest(to) else indexed_shards(output)
-        checksums = {shard.url: shard.sha256 for shard in shards}
+        # A source that has become empty still has to empty what was made from it.
+        is_emptied = not any(row.nsamples for row in read_index(output)) and find_manifest(to)
+        checksums = {} if is_emptied else {row.url: row.sha256 for row in indexed_shards(output)}
         listed = output.storage.list(output.url)
-        if pending := ledger.pending:
+        if pending := Ledger.load(output).pending:
             unfinished = counted(len(pending), "unfinished shard")
             log.warning("%s has %s. Run this again once it is complete.", output, unfinished)
         files = {name: listed[name] for name in checksums if name in listed}

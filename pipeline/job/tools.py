@@ -68,7 +68,7 @@ class PlanOptions(Options):
 class VerifyOptions(Options):
     recompute: int = option(0, "Tokenize N random samples again, and compare the ids.", "N", ge=0)
     model: Text | None = option(None, "For --recompute: where the model lies now.", "MODEL")
-    repair: bool = option(False, "Mark damaged shards for the next run, and rewrite the indexes.")
+    repair: bool = option(False, "Mark damaged shards for the next run, and rebuild lost records.")
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:

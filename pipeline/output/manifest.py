@@ -28,7 +28,9 @@ class Manifest:
     """Of the recipe as first stored. It is never computed again, as receipts are named by it."""
     codebook_size: int | None = None
     models: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """For each model of the recipe: its `name`, and the `version` that had this `digest`."""
+    """For each model of the recipe: its `name`, the `version` that had this `digest`,
+    and the digest of its `tensors`, which a new save of the same weights keeps.
+    """
 
     @classmethod
     def new(
@@ -50,7 +52,9 @@ def find_manifest(output: Output) -> Manifest | None:
     """None for a folder that is no output yet. A lost one is read from its copy or the card."""
     try:
         stored = _read(output, MANIFEST)
-        manifest = _parse(output, stored) or _parse(output, _read(output, MANIFEST_COPY))
+        manifest = _parse(output, stored)
+        if not _is_sound(manifest):
+            manifest = _parse(output, _read(output, MANIFEST_COPY)) or manifest
         if manifest is None and (values := described_in(_read(output, CARD) or b"")):
             manifest = _parse(output, to_json({**values, "input_root": ""}))
     except StorageError as error:
@@ -74,7 +78,11 @@ def sources_of(output: Output, manifest: Manifest) -> Iterator[tuple[Output, Man
 
 
 def has_sound_manifest(output: Output) -> bool:
-    return _parse(output, _read(output, MANIFEST)) is not None
+    return _is_sound(_parse(output, _read(output, MANIFEST)))
+
+
+def _is_sound(manifest: Manifest | None) -> bool:
+    return manifest is not None and digest(manifest.recipe) == manifest.fingerprint
 
 
 def _read(output: Output, path: str) -> bytes | None:

@@ -104,20 +104,21 @@ def _with_rows(receipt: Receipt, data: bytes, is_known: bool) -> Receipt:
     return replace(
         receipt.with_table(data),
         counts=receipt.counts if is_known else {**receipt.counts, **counts},
-        skipped=_skipped(table),
+        skipped=left_out(table, "skipped"),
     )
 
 
-def _skipped(table: SampleTable) -> list[dict[str, Any]]:
-    rows = (
-        next((row for row in sample if row.detail), sample[0])
-        for sample in table.samples
-        if sample[0].status == "skipped"
-    )
-    return [
-        {"key": r.key, "reason": r.reason or "skipped", "field": r.field, "detail": r.detail or ""}
-        for r in rows
-    ]
+def left_out(table: SampleTable, fate: str) -> list[dict[str, Any]]:
+    """The `skipped` or the `filtered` samples, as a receipt lists them."""
+    rows: list[dict[str, Any]] = []
+    for sample in (sample for sample in table.samples if sample[0].status == fate):
+        row = next((each for each in sample if each.detail), sample[0])
+        rows.append({"key": row.key, "reason": row.reason or fate})
+        if fate == "skipped":
+            rows[-1] |= {"field": row.field, "detail": row.detail or ""}
+        elif scores := [each.clip_score for each in sample if each.clip_score is not None]:
+            rows[-1]["score"] = max(scores)
+    return rows
 
 
 def _count(state: OutputState, shard: str) -> dict[str, int]:

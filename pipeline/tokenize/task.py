@@ -19,7 +19,7 @@ from pipeline.output.runs import Progress
 from pipeline.output.summary import Summary
 from pipeline.storage import Storage
 from pipeline.tokenize.donors import read_reused
-from pipeline.tokenize.encoders import encoder_for_job, with_default_view
+from pipeline.tokenize.encoders import encoder_for_job, recipe_weights, with_default_view
 from pipeline.tokenize.hooks import RunHooks
 from pipeline.tokenize.reading import find_shards, settle, warn_of_unmatched_names
 from pipeline.tokenize.selection import check_selection, open_selection
@@ -62,6 +62,10 @@ def tokenize_task(job: Job, encoder: EncoderSpec | None = None, read_weights: bo
     models = {role: _identify(role, each, known, read_weights) for role, each in located.items()}
     selection = open_selection(job, output)
     digests = {role: model["digest"] for role, model in models.items()}
+    if read_weights:
+        digests["model"] = recipe_weights(encoder, models["model"], stored)
+    elif stored:
+        digests["model"] = stored.recipe.get("weights", digests["model"])
     recipe = _recipe(job, encoder, digests, selection)
     if stored is None or stored.recipe != recipe:
         check_selection(job, selection, inputs.files, input_storage)
@@ -110,7 +114,7 @@ def _identify(
 ) -> dict[str, str]:
     """Weights are hashed only when their version is not the one that the output has seen."""
     known = stored.models.get(role, {}) if stored else {}
-    if known.get("version") == model.version or not read_weights:
+    if (known.get("version") == model.version and "digest" in known) or not read_weights:
         digest = known.get("digest", "unread")
     else:
         try:

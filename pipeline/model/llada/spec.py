@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from pipeline.model.source import ModelSource
+from pipeline.model.source import ModelSource, read_headers
 from pipeline.model.spec import ImageEncoder, LoadOptions, id_bytes
+from pipeline.model.tensor_digest import Tensors
 from pipeline.resources import Resources
+from pipeline.storage.folders import Folder
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ class LladaSpec:
     def digest(self) -> str:
         self.source.check()
         return self.source.digest()
+
+    def stored_tensors(self) -> tuple[Folder, Tensors]:
+        folder, used = self.source.folder, self.source.config.tensor_shapes()
+        headers = read_headers(folder, self.source.weight_files).items()
+        return folder, {k: (file, t) for file, own in headers for k, t in own.items() if k in used}
 
     def flops(self, grid: tuple[int, int]) -> float:
         return self.source.config.flops(math.prod(grid))
