@@ -12,6 +12,7 @@ from pipeline.execution.loopback import stay_on_loopback
 ROOT = Path(__file__).parent.parent
 SIGLIP = "google/siglip-base-patch16-224"
 
+pytest.register_assert_rewrite("tests.support.slips")
 stay_on_loopback()
 for name in ("RAY_ADDRESS", "AWS_PROFILE", "AWS_SESSION_TOKEN"):
     os.environ.pop(name, None)

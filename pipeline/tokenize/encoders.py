@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from pipeline.errors import StorageError, UsageError
-from pipeline.model.tensor_digest import tensor_digest
-from contextlib import suppress
 from pipeline.job.options import Job
 from pipeline.job.tools import EncodeOptions
 from pipeline.model.families import FAMILIES_WITH_DECODER, locate_encoder
 from pipeline.model.glm_image import GlmImageSpec
 from pipeline.model.llada.spec import LladaSpec
 from pipeline.model.spec import DecodingSpec, EncoderSpec
+from pipeline.model.tensor_digest import tensor_digest
 from pipeline.output.manifest import Manifest
 
 if TYPE_CHECKING:

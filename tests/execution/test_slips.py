@@ -6,13 +6,13 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.torch import load_file, save_file
 
 import pipeline
 from pipeline.errors import ShardtokError, UsageError
 from pipeline.execution import apply
-from tests.support.corpus import make_corpus, read_tar, sample_members, shard_bytes, write_tar
-from tests.support.s3 import download, upload
+from tests.support.corpus import make_corpus, sample_members, shard_bytes, write_tar
+from tests.support.s3 import download
 from tests.support.standin import raise_while_loading
 from tests.support.training import write_text_tokenizer
 
@@ -54,7 +54,9 @@ def assert_holds(out, tars):
     assert pipeline.verify(out).faults == []
 
 
-def test_inputs_cut_by_a_failed_copy_fail_and_their_old_shards_stay(job, no_encoder, corpus, out, before):
+def test_inputs_cut_by_a_failed_copy_fail_and_their_old_shards_stay(
+    job, no_encoder, corpus, out, before
+):
     whole = shard_bytes(corpus)
     for number, (name, data) in enumerate(whole.items()):
         (corpus / name).write_bytes(data[: number * 700])
@@ -69,10 +71,8 @@ def test_inputs_cut_by_a_failed_copy_fail_and_their_old_shards_stay(job, no_enco
 def test_changed_inputs_keep_their_old_shards_while_no_worker_starts(job, corpus, out, before):
     for number, name in enumerate(NAMES):
         write_tar(corpus / name, sample_members(10 + number, 3))
-    try:
-        assert job(encoder=raise_while_loading).exit_status == 1
-    except ShardtokError as error:
-        assert "the driver is too old" in str(error)
+    with pytest.raises(RuntimeError, match="the driver is too old"):
+        job(encoder=raise_while_loading)
     assert_holds(out, before)
 
 
@@ -162,7 +162,9 @@ def test_a_rename_and_the_trash_work_on_s3(job, no_encoder, corpus, s3, tmp_path
 
 
 @pytest.mark.parametrize("meanwhile", ["repair", "run"])
-def test_tars_that_were_away_count_as_done_again(job, no_encoder, corpus, tmp_path, out, before, meanwhile):
+def test_tars_that_were_away_count_as_done_again(
+    job, no_encoder, corpus, tmp_path, out, before, meanwhile
+):
     for name in NAMES:
         (out / name).unlink()
     (out / NAMES[0]).write_bytes(before[NAMES[0]][:999])
@@ -177,6 +179,18 @@ def test_tars_that_were_away_count_as_done_again(job, no_encoder, corpus, tmp_pa
     for name, data in before.items():
         (out / name).write_bytes(data)
     assert no_encoder().shards["done"] == 4
+    assert_holds(out, before)
+
+
+def test_a_tar_that_was_away_while_its_input_was_renamed_is_not_doubled(
+    job, no_encoder, corpus, tmp_path, out, before
+):
+    away = (out / NAMES[0]).rename(tmp_path / "away")
+    (corpus / NAMES[0]).rename(corpus / "renamed.tar")
+    assert job().shards["processed"] == 1
+    away.rename(out / NAMES[0])
+    assert no_encoder().failed == []
+    before["renamed.tar"] = before.pop(NAMES[0])
     assert_holds(out, before)
 
 
@@ -259,7 +273,9 @@ def test_prune_with_an_empty_mount_point_is_loud_and_can_be_undone(
     assert not any((out / "_meta/trash").iterdir())
 
 
-@pytest.mark.parametrize(("days_later", "option", "kept"), [(13, {}, 1), (15, {}, 0), (15, {"trash_days": 30}, 1)])
+@pytest.mark.parametrize(
+    ("days_later", "option", "kept"), [(13, {}, 1), (15, {}, 0), (15, {"trash_days": 30}, 1)]
+)
 def test_the_trash_expires(no_encoder, corpus, out, before, monkeypatch, days_later, option, kept):
     (corpus / NAMES[0]).unlink()
     no_encoder(prune=True)
@@ -290,7 +306,9 @@ def test_a_shard_that_was_damaged_in_the_trash_is_encoded_again(job, corpus, tmp
 @pytest.mark.parametrize("command", ["pack", "export"])
 def test_a_derived_output_mirrors_its_source(job, corpus, tmp_path, out, before, command):
     text = write_text_tokenizer(tmp_path / "text")
-    options = {"length": 999, "text_tokenizer": text} if command == "pack" else {"format": "llada-pt"}
+    options = (
+        {"length": 999, "text_tokenizer": text} if command == "pack" else {"format": "llada-pt"}
+    )
 
     def derive(to):
         result = getattr(pipeline, command)(out, to=tmp_path / to, executor="inline", **options)
@@ -316,16 +334,18 @@ def test_a_derived_output_mirrors_its_source(job, corpus, tmp_path, out, before,
     assert derive("old") == {}
 
 
-def test_a_model_saved_again_is_accepted_if_its_tensors_are_equal(job, no_encoder, corpus, tiny_model, tmp_path, out):
+def test_a_model_saved_again_is_accepted_if_its_tensors_are_equal(
+    job, no_encoder, corpus, tiny_model, tmp_path, out
+):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     (weights,) = model.rglob("*.safetensors")
     job(model=model, limit=3)
-    tensors = load_file(weights)
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
     save_file(tensors, weights, metadata={"saved": "again"})
     assert pipeline.plan(pipeline.Job(input=corpus, output=out, model=model)).shards["done"] == 3
     assert job(model=model).shards["processed"] == 1
     no_encoder(model=tiny_model)
-    next(iter(tensors.values())).flat[0] += 1
+    next(iter(tensors.values())).view(-1)[0] += 1
     save_file(tensors, weights)
     with pytest.raises(UsageError, match="weights sha256"):
         job(model=model)
@@ -338,7 +358,11 @@ def test_edits_of_the_card_are_kept_and_its_totals_move_on(job, corpus, out, bef
     write_tar(corpus / "late.tar", sample_members(9, 1))
     job()
     changed = set(card.read_text().splitlines()) ^ set(edited.splitlines())
-    assert {line.split(" | ")[0] for line in changed} == {"| shards", "| samples written", "| tokens"}
+    assert {line.split(" | ")[0] for line in changed} == {
+        "| shards",
+        "| samples written",
+        "| tokens",
+    }
 
 
 def test_exclude_with_prune_says_that_the_output_stays(no_encoder, out, before, caplog):
@@ -354,7 +378,13 @@ def test_a_damaged_shard_whose_input_is_gone_shows_its_reason(job, corpus, out, 
         (failure,) = summary.failed
         assert (failure["shard"], failure["reason"]) == (NAMES[1], "lost_shard")
         assert "output is damaged, and its input" in failure["detail"]
-    assert job(prune=True).shards == {"total": 3, "done": 3, "failed": 0, "pending": 0, "processed": 0}
+    assert job(prune=True).shards == {
+        "total": 3,
+        "done": 3,
+        "failed": 0,
+        "pending": 0,
+        "processed": 0,
+    }
     assert (out / "_meta/damaged/00001.tar.damaged").read_bytes() == b"cut"
 
 
