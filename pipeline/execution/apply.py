@@ -121,7 +121,7 @@ def _finish_moves(
 ) -> OutputState:
     """Gives them their names below the stored root, which after a kill may still be the old one."""
     returns: dict[str, Return] = {}
-    receipts = in_parallel(lambda each: trashed_receipt(state.output, each), moving)
+    receipts = list(in_parallel(lambda each: trashed_receipt(state.output, each), moving))
     for trashed, was in zip(moving, receipts, strict=True):
         source = was and source_of(was.source, state.manifest.input_root)
         if was and source and trashed.is_whole and name_of(source) not in state.ledger.done:

@@ -11,7 +11,9 @@ SEEDS, ACTIONS = range(int(os.getenv("SHARDTOK_OPERATOR_SEEDS", "20"))), 100
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_no_sequence_of_slips_loses_doubles_or_encodes_again(seed, tiny_model, tmp_path, monkeypatch):
+def test_no_sequence_of_slips_loses_doubles_or_encodes_again(
+    seed, tiny_model, tmp_path, monkeypatch
+):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # No power is cut here.
     operator = Operator(tmp_path, tiny_model, seed)
     try:
