@@ -143,7 +143,9 @@ class OutputWriter:
                 self._remove(receipt_path(name, each))
             return trashed
 
-        after = replace(after, trash=[*state.trash, *in_parallel(move, receipts)])
+        # What a killed run put there within the same second has the same paths, and is replaced.
+        trash = {each.path(""): each for each in (*state.trash, *in_parallel(move, receipts))}
+        after = replace(after, trash=list(trash.values()))
         self.publish(after)
         return after
 

@@ -25,7 +25,7 @@ from pipeline.output.recovery import left_out, receipt_of
 from pipeline.output.state import OutputState, read_state
 from pipeline.output.summary import Summary, summarize
 from pipeline.output.table import read_table
-from pipeline.storage import Storage, is_local, is_web, join, protocol
+from pipeline.storage import Storage, is_local, is_web, join
 from pipeline.threads import in_parallel
 
 log = logging.getLogger(__name__)
@@ -204,8 +204,7 @@ def _compare(state: OutputState, storage: Storage) -> GoneInputs:
 
 
 def _compare_with_source(state: OutputState) -> GoneInputs:
-    root, own = state.manifest.input_root, state.output
-    source = Output.at(root, own.storage.options if protocol(root) == protocol(own.url) else None)
+    source = state.output.beside(state.manifest.input_root)
     checksums = {row.url: row.sha256 for row in read_index(source.with_patience(0))}
     done = state.ledger.done
 

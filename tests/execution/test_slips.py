@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import pipeline
-from pipeline.errors import ShardtokError, UsageError
+from pipeline.errors import UsageError
 from pipeline.execution import apply
 from tests.support.corpus import make_corpus, sample_members, shard_bytes, write_tar
 from tests.support.s3 import download

@@ -317,9 +317,25 @@ class Operator:
 
 
 ACTIONS = {
-    **{"add": 10, "change": 7, "cut_input": 5, "restore": 7, "delete": 5},
-    **{"rename": 6, "swap": 4, "rename_folder": 4, "unmount": 3, "mount": 6},
-    **{"move_corpus": 1, "widen_root": 1, "hide_output": 4, "return_output": 8},
-    **{"lose_a_record": 8, "repair": 2, "prune": 4, "trial": 1, "kill": 9, "run": 6},
+    "add": 10,
+    "change": 7,
+    "cut_input": 5,
+    "restore": 7,
+    "delete": 5,
+    "rename": 6,
+    "swap": 4,
+    "rename_folder": 4,
+    "unmount": 3,
+    "mount": 6,
+    "move_corpus": 1,
+    "widen_root": 1,
+    "hide_output": 4,
+    "return_output": 8,
+    "lose_a_record": 8,
+    "repair": 2,
+    "prune": 4,
+    "trial": 1,
+    "kill": 9,
+    "run": 6,
 }
 """By method of `Operator`, how often it is drawn."""
