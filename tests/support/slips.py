@@ -188,7 +188,8 @@ class Operator:
         path = self.random.choice([*SMALL_RECORDS, LEDGER, LEDGER, RECEIPTS, RECEIPTS, TRASH])
         if path in (LEDGER, RECEIPTS) and self.unrecorded - {path}:
             return False
-        if path == TRASH and LEDGER in self.unrecorded:
+        # The receipt is all that is left of a tar that is away.
+        if (path == RECEIPTS and self.away) or (path == TRASH and LEDGER in self.unrecorded):
             return False
         self.unrecorded |= {path} & {LEDGER, RECEIPTS}
         with suppress(FileNotFoundError):
