@@ -31,7 +31,14 @@ def stored(tmp_path, monkeypatch):
 
 def test_status_reads_it(stored):
     status = shardtok("status", stored / "output", "--json").json
-    assert status["shards"] == {"total": 4, "done": 2, "failed": 1, "pending": 1, "processed": 0}
+    assert status["shards"] == {
+        "total": 4,
+        "done": 2,
+        "failed": 1,
+        "pending": 1,
+        "processed": 0,
+        "stale": 0,
+    }
     assert status["samples"] == {"written": 4, "skipped": 1, "filtered": 1, "removed": 0}
     assert [each["reason"] for each in status["failed"]] == ["empty_shard"]
     (skipped,) = shardtok("status", stored / "output", "--skipped").json_lines

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from pipeline.execution.listings import Listings
 from pipeline.execution.plan import Plan
-from pipeline.output.layout import damaged_path
+from pipeline.output.layout import damaged_path, table_path
 from pipeline.output.ledger import Ledger, LedgerEntry, Pending
 from pipeline.output.receipt import Receipt
 from pipeline.output.recovery import receipt_of, renew_receipts
@@ -56,6 +56,9 @@ def apply_plan(plan: Plan, writer: OutputWriter, trash_days: float) -> OutputSta
     state = _to_trash(state, leaving, writer)
     if given_up := plan.pruned.keys() - done.keys():
         state = _without_pending(writer.set_aside(state, given_up, given_up), given_up)
+        for name in given_up:
+            if table := state.own_table(name):
+                writer.keep_damaged(table_path(name), table)
 
     returns, by_id = [], {each.id: each for each in state.trash}
     for match in plan.moves.values():

@@ -154,18 +154,15 @@ class OutputWriter:
     ) -> OutputState:
         """Takes damaged files out. Those of the shards in `keep` go to `_meta/damaged`.
 
-        The receipts stay, so that a sound copy of such a shard counts as done again.
+        Receipts and tables stay, so that a sound copy of such a shard counts as done again.
         """
-        done = state.ledger.done
-        lost = {**state.lost, **{name: done[name] for name in shards if name in done}}
-        after = replace(_without(state, shards), receipts=state.receipts, lost=lost)
+        lost = {**state.lost, **{s: state.ledger.done[s] for s in shards if s in state.ledger.done}}
+        after = replace(_without(state, shards), receipts=state.receipts, tables=state.tables)
         self.publish(after)
-        damaged = dict(state.damaged)
-        for name in keep:
-            for path, entry in _paths(state, name).items():
-                damaged[path] = self.keep_damaged(path, entry)
-        self.remove(path for name in {*shards} - {*keep} for path in _paths(state, name))
-        return replace(after, damaged=damaged)
+        files = (item for name in keep for item in state.files.get(name, {}).items())
+        damaged = {path: self.keep_damaged(path, entry) for path, entry in files}
+        self.remove(path for name in {*shards} - {*keep} for path in state.files.get(name, ()))
+        return replace(after, lost=lost, damaged={**state.damaged, **damaged})
 
     def keep_damaged(self, path: str, file: Entry) -> Entry:
         return self.output.storage.move(file, self.output.path(damaged_path(path)), self.guard)

@@ -5,6 +5,7 @@ import os
 import shutil
 from types import SimpleNamespace
 
+import pyarrow.parquet as pq
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -52,6 +53,9 @@ def indexed(out):
 def assert_holds(out, tars):
     assert (shard_bytes(out), indexed(out)) == (tars, sorted(tars))
     assert pipeline.verify(out).faults == []
+    for name in tars:
+        table = pq.read_table(out / name.replace(".tar", ".parquet"), use_threads=False)
+        assert set(table["shard"].to_pylist()) == {name}
 
 
 def test_inputs_cut_by_a_failed_copy_fail_and_their_old_shards_stay(
@@ -227,7 +231,8 @@ def test_shards_outlast_the_loss_of_all_of_meta(job, out, before):
     assert_holds(out, before)
     with pytest.raises(UsageError, match="view"):
         job(view="square:32")
-    assert job().shards["done"] == 4
+    summary = job()
+    assert (summary.shards["done"], summary.as_json()["run"]["images"]) == (4, 0)
     assert_holds(out, before)
 
 
@@ -265,6 +270,7 @@ def test_prune_with_an_empty_mount_point_is_loud_and_can_be_undone(
     (warning,) = (r.getMessage() for r in caplog.records if r.levelname == "WARNING")
     assert "took 3 of 4 finished shards" in warning and "_meta/trash/) for 14 days" in warning
     assert_holds(out, {NAMES[0]: before[NAMES[0]]})
+    assert [path.name for path in out.glob("*.parquet")] == ["00000.parquet"]
     assert not [p for p in (out / "_meta").rglob("*") if p.suffix in (".tar", ".parquet")]
     for name in NAMES[1:]:
         shutil.copyfile(tmp_path / name, corpus / name)
@@ -299,21 +305,23 @@ def test_a_shard_that_was_damaged_in_the_trash_is_encoded_again(job, corpus, tmp
     (trashed,) = (out / "_meta/trash").glob("*.shard")
     trashed.write_bytes(trashed.read_bytes().replace(b"caption", b"noitpac"))
     away.rename(corpus / NAMES[0])
-    assert job().shards["processed"] == 1
+    assert job().as_json()["run"]["images"] == 2
     assert_holds(out, before)
 
 
-@pytest.mark.parametrize("command", ["pack", "export"])
+@pytest.mark.parametrize("command", ["pack", "export", "select"])
 def test_a_derived_output_mirrors_its_source(job, corpus, tmp_path, out, before, command):
     text = write_text_tokenizer(tmp_path / "text")
-    options = (
-        {"length": 999, "text_tokenizer": text} if command == "pack" else {"format": "llada-pt"}
-    )
+    options = {
+        "pack": {"length": 999, "text_tokenizer": text},
+        "export": {"format": "llada-pt"},
+        "select": {"where": "width > 0"},
+    }[command]
 
     def derive(to):
         result = getattr(pipeline, command)(out, to=tmp_path / to, executor="inline", **options)
         assert result.exit_status == 0
-        files = (p for p in (tmp_path / to).rglob("*") if p.suffix in (".tar", ".pt"))
+        files = (p for p in (tmp_path / to).rglob("*") if p.suffix in (".tar", ".pt", ".parquet"))
         return {path.relative_to(tmp_path / to): path.read_bytes() for path in files}
 
     derive("old")
@@ -397,3 +405,14 @@ def test_someone_elses_parquet_file_is_never_overwritten(job, corpus, out, befor
     with pytest.raises(UsageError, match=r"holds late\.parquet"):
         job()
     assert theirs.read_bytes() == b"PAR1 not ours"
+
+
+@pytest.mark.parametrize("slip", ["prune", "change"])
+def test_a_table_that_someone_replaced_is_kept_when_its_shard_goes(job, corpus, out, before, slip):
+    (out / "00001.parquet").write_bytes(b"theirs")
+    (corpus / NAMES[1]).unlink()
+    if slip == "change":
+        write_tar(corpus / NAMES[1], sample_members(7, 1))
+    job(prune=True)
+    job()
+    assert (out / "_meta/damaged/00001.parquet.damaged").read_bytes() == b"theirs"

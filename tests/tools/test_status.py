@@ -34,7 +34,14 @@ def test_totals_and_failures_are_those_of_the_run_and_nothing_is_written(trouble
     before = snapshot(troubled)
     done = shardtok_here("status", troubled, "--json")
     assert done.returncode == 0
-    assert done.json["shards"] == {"total": 6, "done": 5, "failed": 1, "pending": 0, "processed": 0}
+    assert done.json["shards"] == {
+        "total": 6,
+        "done": 5,
+        "failed": 1,
+        "pending": 0,
+        "processed": 0,
+        "stale": 0,
+    }
     assert done.json["samples"] == {"written": 26, "skipped": 1, "filtered": 1, "removed": 0}
     assert [(f["shard"], f["reason"]) for f in done.json["failed"]] == [("page.tar", "not_a_tar")]
     assert (done.json["lease"], done.json["input_gone"]) == (None, [])

@@ -16,6 +16,7 @@ from pipeline.model.library.weights import Weights, find_weights, mismatch
 from pipeline.model.processor import read_processor
 from pipeline.model.source import combine_digests
 from pipeline.model.spec import ImageEncoder, LoadOptions, id_bytes, latent_bytes
+from pipeline.model.tensor_digest import Tensors
 from pipeline.resources import Resources
 from pipeline.storage.folders import Folder
 from pipeline.storage.hub import HubFolder
@@ -71,6 +72,9 @@ class LibrarySpec:
     def digest(self) -> str:
         require_extra("encoders", only=self.family.library)
         return combine_digests(map(self.weights.folder.sha256, self.weights.files))
+
+    def stored_tensors(self) -> tuple[Folder, Tensors]:
+        return self.weights.folder, self.weights.tensors
 
     def flops(self, grid: tuple[int, int]) -> float:
         tokens, (per_token, per_pair) = math.prod(grid), self.cost

@@ -114,10 +114,7 @@ def _repair(
             return shard in state.files
 
     kept = list(compress(shards, in_parallel(is_last_copy, shards)))
-    # A table waits for its tar, which may only be away.
-    state = writer.set_aside(
-        state.with_pending(pending), [s for s in shards if s in state.files], kept
-    )
+    state = writer.set_aside(state.with_pending(pending), shards, kept)
     unreadable = [fault.name for fault in faults if fault.reason == BAD_RECEIPT]
     state = renew_receipts(state, writer, unreadable)
     for shard in (fault.name for fault in faults if fault.reason == BAD_TABLE):

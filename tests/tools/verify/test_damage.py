@@ -6,16 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import pipeline
 from pipeline.output.layout import Output
 from pipeline.output.lease import hold_lease
 from pipeline.shards.fields import npy_bytes
 from tests.support.commands import shardtok_here
 from tests.support.corpus import image_bytes, shard_bytes, write_tar
-from tests.support.operating import forge, snapshot, tokenize
+from tests.support.operating import forge, job_for, snapshot, tokenize
 from tests.support.s3 import upload
 from tests.support.training import write_text_tokenizer
 
-SHARD, GRID = "00001.tar", "0010000.tokens.npy"
+SHARD, TABLE, GRID = "00001.tar", "00001.parquet", "0010000.tokens.npy"
 
 
 @pytest.fixture
@@ -95,6 +96,40 @@ def test_repair_rebuilds_a_receipt_and_keeps_its_shard(output, damage):
     assert faults(output, "--repair") == [(SHARD, "bad_receipt")]
     assert (faults(output), shard_bytes(output)) == ([], clean)
     assert shardtok_here("status", output, "--json").json["shards"]["done"] == 4
+
+
+def forge_a_key(output):
+    def rename(members):
+        for name in [name for name in members if name.startswith("0010005.")]:
+            members[name.replace("0010005", "other")] = members.pop(name)
+
+    forge(output, SHARD, rename)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda output: (output / TABLE).unlink(), "is missing"),
+        (lambda output: flip(output / TABLE), "is not the one that was written"),
+        (forge_a_key, "does not list the tar's samples"),
+    ],
+)
+def test_a_bad_table_is_named_and_does_not_undo_its_shard(
+    output, corpus, tiny_model, damage, words
+):
+    damage(output)
+    tars = shard_bytes(output)
+    assert pipeline.run(job_for(corpus, tiny_model)).shards["processed"] == 0
+    (fault,) = pipeline.verify(output, repair=True).faults
+    assert (fault["name"], fault["reason"], words in fault["detail"]) == (SHARD, "bad_table", True)
+    assert (faults(output), shard_bytes(output), (output / TABLE).exists()) == ([], tars, False)
+
+
+def test_the_function_returns_the_commands_keys(output):
+    flip(output / SHARD)
+    result, printed = pipeline.verify(output), shardtok_here("verify", output, "--json").json
+    assert {key: getattr(result, key) for key in printed} == printed
+    assert (result.damaged, result.exit_status) == ([SHARD], 1)
 
 
 def edit_rows(change):

@@ -69,7 +69,7 @@ def test_changed_inputs_are_left_out_and_touched_ones_are_not(corpus, tiny_model
 
     shutil.rmtree(corpus)
     done = recompute(output, 24)
-    assert (done.returncode, "compared nothing" in done.stderr) == (2, True)
+    assert (done.returncode, "compared nothing" in done.json["error"]) == (2, True)
 
 
 def test_a_moved_model_is_accepted_and_another_is_refused(corpus, tiny_model, tmp_path):
