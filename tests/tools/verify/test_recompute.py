@@ -7,8 +7,9 @@ import pytest
 from pipeline.model.generate import generate_checkpoint
 from pipeline.shards.fields import npy_bytes
 from tests.support.checkpoints import edited_json
-from tests.support.commands import shardtok_here
+from tests.support.commands import shardtok, shardtok_here
 from tests.support.corpus import image_bytes, make_corpus, sample_members, write_tar
+from tests.support.hub import stand_in_hub
 from tests.support.operating import forge, tokenize
 
 
@@ -85,3 +86,14 @@ def test_a_moved_model_is_accepted_and_another_is_refused(corpus, tiny_model, tm
     for other in (tmp_path / "other", moved):
         done = recompute(output, 2, "--model", other)
         assert (done.returncode, "is not the model that wrote" in done.stderr) == (2, True)
+
+
+def test_a_model_in_a_subfolder_on_the_hub_is_found_again(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path / "repository/small")
+    corpus, output = make_corpus(tmp_path / "corpus", 1, 1), tmp_path / "out"
+    with stand_in_hub(tmp_path / "home") as hub:
+        hub.publish("org/several", tmp_path / "repository")
+        places = "--input", corpus, "--output", output, "--model", "org/several/small"
+        assert shardtok("run", *places, "--executor", "inline", env=hub.environment).returncode == 0
+        done = shardtok("verify", output, "--recompute", 1, "--json", env=hub.environment)
+    assert (done.returncode, done.json["recompute"]["agreement"]) == (0, 1)
