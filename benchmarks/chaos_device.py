@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 from pipeline.cli import app
 from pipeline.errors import DeviceError
 from pipeline.model.llada.spec import LladaSpec
-from pipeline.model.source import locate_model
 from pipeline.model.spec import LoadOptions
 from pipeline.resources import Resources
+from pipeline.tokenize.encoders import encoder_for_job
 from tests.support.standin import SimulatedEncoder
 
 CONDITION = "CHAOS_GPU_CONDITION"
@@ -53,8 +53,9 @@ def _spoilable(encode: Any, file: Path) -> Any:
 
 
 def spoilable_device() -> AbstractContextManager[object]:
-    def spec(job: Any) -> SpoilableSpec:
-        return SpoilableSpec(locate_model(job.model), real=REAL_MODEL in os.environ)
+    def spec(*arguments: Any) -> SpoilableSpec:
+        source = cast(LladaSpec, encoder_for_job(*arguments)).source
+        return SpoilableSpec(source, real=REAL_MODEL in os.environ)
 
     return mock.patch("pipeline.tokenize.task.encoder_for_job", spec)
 
