@@ -50,6 +50,19 @@ class Summary:
         return self.counts["tokens"]
 
     @property
+    def skipped_by_reason(self) -> dict[str, int]:
+        return self.reasons("skipped")
+
+    @property
+    def filtered_by_reason(self) -> dict[str, int]:
+        return self.reasons("filtered")
+
+    @property
+    def run(self) -> dict[str, Any]:
+        """This run's own figures, as in the JSON."""
+        return self.as_json().get("run", {})
+
+    @property
     def run_seconds(self) -> dict[str, float]:
         return _under("seconds:", self.this_run)
 
