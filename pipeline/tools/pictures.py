@@ -13,6 +13,7 @@ from pipeline.errors import ShardtokError, UsageError
 from pipeline.images.decode import decode_image, is_image_field
 from pipeline.output.codec import StoredGrid, read_geometry
 from pipeline.output.state import OutputState
+from pipeline.output.table import SampleRow
 from pipeline.storage import Storage
 from pipeline.tokenize.encoders import decoder_for_output
 from pipeline.tools.originals import find_originals, pixels_of
@@ -35,11 +36,14 @@ class Originals:
         width, _ = read_geometry(stored, grid.name)["processed_size"]
         return Image.fromarray(pixels_of(grid, data, width // grid.ids.shape[-1]))
 
-    def whole(self, key: str, field: str | None) -> Image.Image | None:
-        """Without `field`, the sample's first image. Raises SampleError for one that is damaged."""
+    def whole(self, key: str, row: SampleRow) -> Image.Image | None:
+        """The row's image, or else the sample's first. SampleError if it is damaged."""
         fields = self.fields.get(key, {})
-        data = fields.get(field or next(filter(is_image_field, fields), ""))
-        return decode_image(data).convert("RGB") if data else None
+        field = row.field or next(filter(is_image_field, fields), "")
+        if row.page is not None:  # Page 2 of scan.tiff is named scan.2.tiff.
+            field = "".join(field.rsplit(f"{row.page}.", 1))
+        data = fields.get(field)
+        return decode_image(data, page=row.page or 0).convert("RGB") if data else None
 
 
 def read_originals(

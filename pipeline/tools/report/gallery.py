@@ -129,7 +129,7 @@ def _written_card(
 def _filtered_card(shard: str, row: SampleRow, originals: Originals) -> Card:
     image, caption = None, _caption(originals.fields.get(row.key, {}))
     with suppress(SampleError):
-        image = originals.whole(row.key, row.field)
+        image = originals.whole(row.key, row)
     return Card(shard, _shorten(row.key), _shorten(caption), row.clip_score, _thumbnail(image))
 
 

@@ -66,10 +66,10 @@ def _encoded(
 def _left_out(state: OutputState, sample: ShownSample, inputs: Storage) -> list[Row]:
     originals = read_originals(state, sample.shard, [sample.key], inputs)
     problem, rows = originals.problem or "it has no image", list[Row]()
-    for field in [row.field for row in sample.rows][:MOST_ROWS]:
+    for row in sample.rows[:MOST_ROWS]:
         try:
-            if image := originals.whole(sample.key, field):
-                rows.append({f"{field or 'image'}, {sample.status}": image})
+            if image := originals.whole(sample.key, row):
+                rows.append({f"{row.field or 'image'}, {sample.status}": image})
         except SampleError as error:
             problem = error.detail
     if not rows:

@@ -125,6 +125,20 @@ def test_the_picture_has_the_encoders_pixels_beside_the_ids(tokens, tmp_path):
     assert "must end in .png" in show(tokens, "a", "--png", tokens / "index.json", status=2).stderr
 
 
+def test_each_page_of_a_tiff_is_drawn(tiny_model, tmp_path):
+    members = {}
+    for key, side in ("kept", 256), ("small", 16):
+        first, second = (Image.new("RGB", (side, side), colour) for colour in ("red", "blue"))
+        first.save(file := io.BytesIO(), "TIFF", save_all=True, append_images=[second])
+        members[f"{key}.scan.tiff"] = file.getvalue()
+    corpus = write_tar(tmp_path / "in/a.tar", members).parent
+    output = tokenize(corpus, tiny_model, pages="all", min_side=30)
+    for key in "kept", "small":
+        show(output, key, "--png", tmp_path / "pages.png")
+        sheet = Image.open(tmp_path / "pages.png")
+        assert [sheet.getpixel((100, y)) for y in (100, 400)] == [(255, 0, 0), (0, 0, 255)]
+
+
 def test_without_its_input_a_sample_is_drawn_as_tokens_alone(corpus, tiny_model, tmp_path):
     output = tokenize(corpus, tiny_model)
     shutil.rmtree(corpus)
