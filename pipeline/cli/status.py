@@ -50,9 +50,9 @@ def _print(found: Inspection) -> None:
     if gone.stale:
         command = "select" if manifest.kind == "tokens" else KINDS[manifest.kind].command
         say(
-            f"The source {manifest.input_root} has changed or dropped "
-            f"{counted(len(gone.stale), 'shard')}, which this output still holds as before: "
-            f"{some(gone.stale)}. Run the same `shardtok {command}` again to update what is stale."
+            f"This output has {counted(len(gone.stale), 'stale shard')}, which "
+            f"{manifest.input_root} has changed or dropped since: {some(gone.stale)}. "
+            f"Run the same `shardtok {command}` again."
         )
     elif gone.shards:
         say(

@@ -155,7 +155,7 @@ def _expire(state: OutputState, writer: OutputWriter, trash_days: float) -> Outp
 def _report(plan: Plan, renamed: dict[str, str], trash_days: float) -> None:
     if renamed:
         pairs = some([f"{old} is now {new}" for old, new in sorted(renamed.items())], 2)
-        log.info("The output of %s followed its input: %s.", counted(len(renamed), "shard"), pairs)
+        log.info("Renamed %s to match the inputs: %s.", counted(len(renamed), "shard"), pairs)
     if back := sorted(plan.moves.keys() - renamed.values()):
         log.info("Took %s back from the trash: %s.", counted(len(back), "shard"), some(back))
     if twins := sorted(plan.superseded):

@@ -148,11 +148,12 @@ def refuse_other_corpus(state: OutputState, inputs: Collection[str], found: Set[
     differing = sorted(name for name in known - found if name in inputs)
     if known and len(found) <= len(differing):
         share = f"only {len(found):,}" if found else "none"
+        example = min(differing or known)
         raise UsageError(
             f"{state.manifest.input_root} does not hold the corpus of {state.output}: {share} of "
-            f"the shards that were finished can be found there by size and checksum, and "
-            f"{min(differing or known)} cannot. For another corpus choose another output. If it "
-            "is the same one, name its folder as --input-root."
+            f"the shards finished so far can be found there by checksum. {example}, "
+            "for example, is absent or differs. For another corpus, choose another output. If it "
+            "is the same corpus, name its folder as --input-root."
         )
 
 

@@ -40,8 +40,9 @@ def tensor_digest(spec: object, may_download: bool = True) -> str | None:
 
 
 def _open(folder: Folder, file: str) -> BinaryIO:
-    is_stored = isinstance(folder, StoredFolder)
-    return Storage().open(folder.entries[file] if is_stored else str(folder.fetch(file)))
+    if isinstance(folder, StoredFolder):
+        return Storage().open(folder.entries[file])
+    return folder.fetch(file).open("rb")
 
 
 def _sha256(stream: BinaryIO, tensor: StoredTensor) -> str:

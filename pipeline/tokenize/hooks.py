@@ -7,8 +7,9 @@ from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
+from pipeline.errors import UsageError
 from pipeline.execution.task import Hooks, Task
-from pipeline.filters.removals import Removals
+from pipeline.filters.removals import REMOVED, Removals
 from pipeline.filters.selection import unmatched_entries
 from pipeline.filters.takedown import begin_removal, finish_removal
 from pipeline.output.manifest import Manifest, find_manifest, sources_of
@@ -50,6 +51,11 @@ class RunHooks(Hooks):
         return {n for n, lacks in zip(names, in_parallel(lacks_table, names), strict=True) if lacks}
 
     def for_shards(self, task: Task, state: OutputState, shards: Sequence[Shard]) -> Task:
+        if state.ledger.counts()["removed"] and not Removals.read(state.output):
+            raise UsageError(
+                f"{state.output} has lost {REMOVED}, so a run could bring removed samples back. "
+                "Restore that folder, or run each `shardtok remove` again."
+            )
         job, recipe, earlier = self.config.job, task.manifest.recipe, [state, *self.reused]
         donors = [Donor.of(each, shards) for each in earlier]
         for donor in donors[1:]:

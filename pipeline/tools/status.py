@@ -76,7 +76,7 @@ class Inspection:
             "shards": {**self.summary.shards, "stale": len(self.gone.stale)},
             "input_gone": self.gone.shards,
             "inputs_listed": self.gone.unlisted is None,
-            "stale": self.gone.stale,
+            "stale": list(self.gone.stale),
             "trash": {"shards": len(trash), "bytes": sum(each.output_size for each in trash)},
             "lease": self.watched and self.watched.as_json(),
         }
@@ -197,8 +197,8 @@ def _compare(state: OutputState, storage: Storage) -> GoneInputs:
         raise StorageError(f"this machine has no folder {root}")
     if state.manifest.is_derived:
         return _compare_with_source(state)
-    lost = {n: p for n, p in ledger.pending.items() if p.why in ("missing", "damaged")}
-    shards = {record.source: name for name, record in (*lost.items(), *ledger.done.items())}
+    shards = {p.source: n for n, p in ledger.pending.items() if p.why in ("missing", "damaged")}
+    shards |= {entry.source: name for name, entry in ledger.done.items()}
     gone = {shards[source] for source in removed_inputs(root, shards, storage, strict=True)}
     return GoneInputs(sorted(gone & ledger.done.keys()), lost=sorted(gone - ledger.done.keys()))
 

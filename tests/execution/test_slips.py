@@ -236,6 +236,18 @@ def test_shards_outlast_the_loss_of_all_of_meta(job, out, before):
     assert_holds(out, before)
 
 
+def test_removed_samples_do_not_return_when_meta_is_lost(job, tmp_path, out, before):
+    (tmp_path / "list.txt").write_text("0010000\n")
+    pipeline.remove(out, list=tmp_path / "list.txt")
+    after = shard_bytes(out)
+    lose(out, "_meta")
+    with pytest.raises(UsageError, match="could bring removed samples back"):
+        job()
+    pipeline.remove(out, list=tmp_path / "list.txt")
+    assert job().samples == {"written": 7, "skipped": 0, "filtered": 0, "removed": 1}
+    assert_holds(out, after)
+
+
 def test_a_lost_input_root_is_found_from_a_part_of_the_input(job, no_encoder, tmp_path, out):
     make_corpus(tmp_path / "all/week1", 1, 1)
     write_tar(tmp_path / "all/week2/00000.tar", sample_members(9, 1))
@@ -357,6 +369,18 @@ def test_a_model_saved_again_is_accepted_if_its_tensors_are_equal(
     save_file(tensors, weights)
     with pytest.raises(UsageError, match="weights sha256"):
         job(model=model)
+
+
+def test_without_a_stored_digest_of_the_tensors_the_old_files_are_read(
+    no_encoder, tiny_model, tmp_path, out, before
+):
+    manifest = json.loads((out / "_meta/dataset.json").read_text())
+    del manifest["models"]["model"]["tensors"]
+    (out / "_meta/dataset.json").write_text(json.dumps(manifest))
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (weights,) = model.rglob("*.safetensors")
+    save_file(load_file(tiny_model / weights.relative_to(model)), weights, {"saved": "again"})
+    assert no_encoder(model=model).shards["done"] == 4
 
 
 def test_edits_of_the_card_are_kept_and_its_totals_move_on(job, corpus, out, before):

@@ -144,13 +144,12 @@ def test_a_holder_that_died_on_this_machine_is_called_dead(output):
 def test_the_function_returns_the_commands_keys(output):
     printed = shardtok_here("status", output, "--json").json
     assert vars(pipeline.status(output)) == printed
-    rows = shardtok_here("status", output, "--skipped", "--filtered").json_lines
-    assert list(pipeline.status(output, skipped=True, filtered=True)) == rows != []
 
 
 def test_every_filtered_sample_is_listed_though_the_receipt_has_only_some(job, tmp_path, out):
     small = image_bytes(size=(32, 32))
     write_tar(tmp_path / "in/a.tar", {f"{number:03d}.jpg": small for number in range(150)})
     job(input=tmp_path / "in", min_side=64)
-    keys = [row["key"] for row in pipeline.status(out, filtered=True)]
-    assert keys == [f"{number:03d}" for number in range(150)]
+    rows = list(pipeline.status(out, filtered=True))
+    assert rows == shardtok_here("status", out, "--filtered").json_lines
+    assert [row["key"] for row in rows] == [f"{number:03d}" for number in range(150)]
