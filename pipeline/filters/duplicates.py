@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import hashlib
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import combinations, islice
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pipeline.filters.candidate import Candidate
 from pipeline.filters.lists import entry_digest
-from pipeline.filters.user_files import open_duckdb
 from pipeline.output.attachments import Attachment
 from pipeline.output.layout import Output
 from pipeline.storage.cache import cached_file
 
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+DUCKDB_MEMORY = "700MB"
 SIMILAR_BITS = 2
 """Hashes that differ in at most this many bits are similar."""
 # Two such hashes agree in at least two of their four quarters, so six joins find every pair.
@@ -74,7 +80,7 @@ def _later_copies(samples: Iterator[tuple[int, bytes, int | None]]) -> np.ndarra
     import pyarrow as pa
 
     schema = pa.schema({"rank": "int64", "digest": "binary", "phash": "uint64"})
-    with open_duckdb() as database:
+    with _open_duckdb() as database:
         database.execute("SET preserve_insertion_order = false")
         database.execute("CREATE TABLE samples (rank BIGINT, digest BLOB, phash UBIGINT)")
         while batch := list(islice(samples, _BATCH)):
@@ -96,3 +102,20 @@ def _later_copies(samples: Iterator[tuple[int, bytes, int | None]]) -> np.ndarra
             )
         found = database.sql("SELECT DISTINCT rank FROM copies ORDER BY rank").fetchnumpy()
         return np.asarray(found["rank"], "<i8")
+
+
+@contextmanager
+def _open_duckdb() -> Iterator[DuckDBPyConnection]:
+    """It spills to TMPDIR, and downloads no extension."""
+    import duckdb
+
+    with tempfile.TemporaryDirectory(prefix="shardtok-") as folder:
+        config: dict[str, Any] = {
+            "memory_limit": DUCKDB_MEMORY,
+            "temp_directory": folder,
+            "threads": 2,
+            "autoinstall_known_extensions": False,
+        }
+        with duckdb.connect(config=config) as connection:
+            connection.execute("SET enable_progress_bar = false")
+            yield connection

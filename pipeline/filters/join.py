@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -16,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import SampleError, UsageError
-from pipeline.filters.candidate import Candidate, as_text
-from pipeline.filters.user_files import UserFile, quoted, rows_of
+from pipeline.filters.candidate import Candidate
+from pipeline.filters.user_files import UserFile
 from pipeline.output.attachments import Attachment
 from pipeline.output.layout import Output
 from pipeline.output.records import digest
@@ -76,7 +77,7 @@ class Join:
 def _joined(fields: dict[str, bytes], values: dict[str, Any]) -> dict[str, bytes]:
     fields, names = dict(fields), {name.lower(): name for name in fields}
     if (caption := values.pop("txt", None)) is not None:
-        fields[names.get("txt", "txt")] = str(caption).encode()
+        fields[names.get("txt", "txt")] = caption.encode()
     if values:
         name = names.get("json", "json")
         if not isinstance(old := decode_field(name, fields.get(name, b"{}")), dict):
@@ -115,17 +116,30 @@ def _write_index(file: UserFile, by: str, path: Path) -> None:
 
 def _read_rows(file: UserFile, by: str) -> Iterator[tuple[str, str]]:
     """Each row's name, and its other columns as a JSON object."""
-    with file.table(text_columns=("txt", by.lower(), by.rpartition(".")[2].lower())) as table:
-        key = file.key_column(table, by)
-        # pandas writes its index as a column under one of these names.
-        others = [n for n in table.columns if n not in (key, "column0", "__index_level_0__")]
-        if not others:
-            raise UsageError(f"{file} has only the column {key}. Add txt or other columns.")
-        names = {name: "txt" if name.lower() == "txt" else name for name in others}
-        pairs = ", ".join(f"{quoted(new)} := {quoted(old)}" for old, new in names.items())
-        for name, content in rows_of(table.select(f"{quoted(key)}, to_json(struct_pack({pairs}))")):
-            if text := as_text(name):
-                yield text.lower() if by == "sha256" else text, content
+    from pipeline.shards.parquet.values import json_bytes
+
+    has_values = has_rows = False
+    for name, row in file.rows(by):
+        has_rows, has_values = True, has_values or bool(row)
+        try:
+            for column in [column for column in row if column.lower() == "txt"]:
+                row["txt"] = _caption(row.pop(column))
+            content = json_bytes(row).decode()
+        except UnicodeError:
+            raise UsageError(f"{file} has text that is not Unicode, for {name!r}.") from None
+        yield name, content
+    if has_rows and not has_values:
+        raise UsageError(f"{file} has only one column. Add txt or other columns.")
+
+
+def _caption(value: Any) -> str | None:
+    """Several captions get a line each, as those of a Parquet input do."""
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(_caption, value))) or None
+    if isinstance(value, bytes):
+        return value.decode()
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return None if value is None or is_nan else str(value)
 
 
 def _key(name: str) -> bytes:

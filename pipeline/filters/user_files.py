@@ -1,48 +1,27 @@
-"""The lists and tables that users name, as streams of rows. Any size fits in memory."""
+"""The lists and tables that users name, and what their entries call a sample."""
 
 from __future__ import annotations
 
-import glob
+import csv
 import re
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pipeline.errors import StorageError, UsageError
+from pipeline.filters import user_tables
 from pipeline.filters.candidate import as_text
+from pipeline.filters.user_tables import Row, TableError
 from pipeline.output.layout import Output
 from pipeline.output.records import digest
 from pipeline.storage import Entry, Storage, basename, is_local, redact
 from pipeline.storage.cache import cached_file, download
-from pipeline.text import NotTextError, decode_lines
-from pipeline.wording import some
+from pipeline.text import NotTextError
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection, DuckDBPyRelation
-
-DUCKDB_MEMORY = "700MB"
 _TABLE = re.compile(r"\.(parquet|csv|tsv|jsonl|ndjson|json)(\.gz|\.zst)?$", re.IGNORECASE)
-
-
-@contextmanager
-def open_duckdb() -> Iterator[DuckDBPyConnection]:
-    """It spills to TMPDIR, and downloads no extension."""
-    import duckdb
-
-    with tempfile.TemporaryDirectory(prefix="shardtok-") as folder:
-        config: dict[str, Any] = {
-            "memory_limit": DUCKDB_MEMORY,
-            "temp_directory": folder,
-            "threads": 2,
-            "autoinstall_known_extensions": False,
-        }
-        with duckdb.connect(config=config) as connection:
-            connection.execute("SET enable_progress_bar = false")
-            yield connection
 
 
 @dataclass(frozen=True)
@@ -89,74 +68,55 @@ class UserFile:
 
     def entries(self, by: str) -> Iterator[str]:
         """Of a list: its lines, or its only column, or the column that is named like `by`."""
-        texts = self._column(by) if _TABLE.search(self.name) else self._lines()
-        return (text.lower() if by == "sha256" else text for text in texts if text)
+        if _TABLE.search(self.name):
+            return (entry for entry, _ in self.rows(by, is_list=True))
+        return filter(None, (_entry(line, by) for line in self._lines()))
+
+    def rows(self, by: str, is_list: bool = False) -> Iterator[tuple[str, Row]]:
+        """Of a table: the entry that names each row's sample, and the row's other columns."""
+        names = by.rpartition(".")[2].lower(), by.lower()
+        with self._blaming_the_file():
+            for row in self._read(names, is_list):
+                column = next((name for name in row if name.lower() in names), None)
+                if column is None and not (is_list and len(row) == 1):
+                    raise user_tables.no_column(names, [name or str(row[name]) for name in row])
+                entry = _entry(row.popitem()[1] if column is None else row.pop(column), by)
+                # As in a query on the sample tables. Without its shard, a key would name others.
+                if entry and by == "key" and str(row.get("shard")).endswith(".tar"):
+                    entry = f"{row.pop('shard')}:{entry}"
+                if entry:
+                    yield entry, row
 
     def _lines(self) -> Iterator[str]:
-        try:
-            with open(self.fetch(), "rb") as file:
-                yield from (line.strip() for line in decode_lines(file))
-        except NotTextError as error:
-            raise UsageError(f"{self} {error}. Save it as UTF-8.") from None
+        with self._blaming_the_file():
+            yield from user_tables.read_lines(self.fetch())
 
-    def _column(self, by: str) -> Iterator[str]:
-        with self.table(as_text=True) as table:
-            name = table.columns[0] if len(table.columns) == 1 else self.key_column(table, by)
-            is_csv = self._format in ("csv", "tsv")
-            if is_csv and len(table.columns) == 1 and name.lower() != _last_part(by):
-                yield name  # The file may have no header, and a takedown must not lose an entry.
-            yield from (as_text(value) for (value,) in rows_of(table.select(quoted(name))))
-
-    def key_column(self, table: DuckDBPyRelation, by: str) -> str:
-        wanted = _last_part(by), by.lower()
-        if name := next((name for name in table.columns if name.lower() in wanted), None):
-            return name
-        raise UsageError(
-            f"{self} has no column {wanted[0]}, but {some(table.columns, 12)}. "
-            "Name the field with --by, so that its last part is the column's name."
-        )
-
-    @contextmanager
-    def table(
-        self, as_text: bool = False, text_columns: Sequence[str] = ()
-    ) -> Iterator[DuckDBPyRelation]:
-        """A CSV column that looks like numbers is read as numbers, unless it is wanted as text."""
-        import duckdb
-
-        path = glob.escape(str(self.fetch()))
-        try:
-            with open_duckdb() as connection:
-                if self._format == "parquet":
-                    yield connection.read_parquet(path)
-                elif self._format in ("csv", "tsv"):
-                    read = partial(connection.read_csv, path, header=True, comment="")
-                    table = read(all_varchar=True)
-                    if not as_text:
-                        types = {n: "VARCHAR" for n in table.columns if n.lower() in text_columns}
-                        kinds = ["BOOLEAN", "BIGINT", "DOUBLE", "VARCHAR"]
-                        table = read(dtype=types, auto_type_candidates=kinds, sample_size=-1)
-                    yield table
-                else:
-                    yield connection.read_json(path, sample_size=-1)
-        except duckdb.Error as error:
-            cause = " ".join(str(error).split("\n")[:3])[:300]
-            raise UsageError(f"{self} cannot be read as {self._format}: {cause}") from None
-
-    @property
-    def _format(self) -> str:
+    def _read(self, names: tuple[str, ...], is_list: bool) -> Iterator[Row]:
         if not (match := _TABLE.search(self.name)):
             raise UsageError(f"{self} must be a .parquet, .csv, .tsv or .jsonl file.")
-        return match[1].lower()
+        if match[1].lower() == "parquet":
+            return user_tables.read_parquet(self.fetch(), {*names, "shard"} if is_list else None)
+        if match[1].lower() in ("csv", "tsv"):
+            return user_tables.read_csv(self.fetch(), names, typed=not is_list)
+        return user_tables.read_json(self.fetch())
+
+    @contextmanager
+    def _blaming_the_file(self) -> Iterator[None]:
+        import pyarrow as pa
+
+        try:
+            yield
+        except NotTextError as error:
+            raise UsageError(f"{self} {error}. Save it as UTF-8.") from None
+        except TableError as error:
+            raise UsageError(f"{self} {error}.") from None
+        except (OSError, RecursionError, csv.Error, pa.ArrowException) as error:
+            raise UsageError(f"{self} cannot be read: {str(error).rstrip('.')}.") from None
 
 
-def rows_of(table: DuckDBPyRelation) -> Iterator[tuple[Any, ...]]:
-    for batch in table.to_arrow_reader(10_000):
-        yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
-
-
-def quoted(column: str) -> str:
-    return '"' + column.replace('"', '""') + '"'
-
-
-def _last_part(by: str) -> str:
-    return by.rpartition(".")[2].lower()
+def _entry(value: Any, by: str) -> str:
+    if by != "sha256":
+        return as_text(value)
+    if isinstance(value, bytes) and len(value) == 32:
+        return value.hex()
+    return as_text(value).lower().partition(" ")[0]  # sha256sum adds the file's name.
