@@ -29,7 +29,7 @@ _HOMES = {
     "plan": "tools.plan.forecast",
     "remove": "derive.remove",
     "run": "tokenize.task",
-    "select": "derive.select",
+    "select": "derive.select.api",
     "status": "tools.status",
     "verify": "tools.verify.api",
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
@@ -17,7 +18,13 @@ from pipeline.filters.candidate import IMAGE_COLUMNS, Candidate
 from pipeline.filters.lists import list_entries
 from pipeline.filters.removals import SAMPLE, Removals, names_of
 from pipeline.filters.selection import TRIAL_SAMPLES, TRIAL_SHARDS, UNMATCHED_EXAMPLES, check_names
-from pipeline.filters.takedown import THREADS, StoredShard, begin_removal, finish_removal
+from pipeline.filters.takedown import (
+    THREADS,
+    StoredShard,
+    begin_removal,
+    finish_removal,
+    unsearchable,
+)
 from pipeline.filters.user_files import UserFile
 from pipeline.job.select import RemoveOptions
 from pipeline.output.layout import Output
@@ -27,6 +34,8 @@ from pipeline.output.state import OutputState, read_state
 from pipeline.output.writer import OutputWriter
 from pipeline.shards.sampling import spread
 from pipeline.wording import counted, some
+
+log = logging.getLogger(__name__)
 
 OnProgress = Callable[[int, int, str], None]
 
@@ -93,6 +102,13 @@ def _remove(output: Output, options: RemoveOptions, on_progress: OnProgress) -> 
         raise UsageError(f"--by is {by}, but should be key, sha256, or a field such as json.url.")
     if not (listed := Removals.of(by, list_entries(file, by))):
         raise UsageError(f"{file} has no entries.")
+    recipe = manifest.recipe
+    if by == "key" and recipe.get("input_format") == "parquet" and "key_column" not in recipe:
+        log.warning(
+            "The keys of %s are row numbers, so they name other samples once an input's rows move. "
+            "If that can happen, remove by sha256 or by a field.",
+            output,
+        )
     if options.dry_run:
         return _search(read_state(output, manifest), file, listed, on_progress)[0]
     with hold_lease(output) as lease:
@@ -112,7 +128,6 @@ def _search(
     names = sorted(state.ledger.done)
     is_matched = np.zeros(len(listed), bool)
     holders, identities, matched, unread, untabled = [], [], 0, [], []
-
     has_field = False
 
     def search(name: str) -> _Found | str:
@@ -144,7 +159,7 @@ def _search(
     entries = list_entries(file, by)
     unmatched = (e for e in entries if not is_matched[next(listed.places(by, [e]))])
     earlier = Removals.read(state.output).digests.get(by, listed.digests[by][:0])
-    unchecked = sorted({*unread, *state.lost.keys() & state.ledger.pending.keys()})
+    unchecked = sorted({*unread, *unsearchable(state)})
     if not (has_field or unchecked or len(earlier)):
         check_names({by: "--by"}, _trial(state))
     removal = Removal(

@@ -83,4 +83,4 @@ def names_of(sample: Candidate, by: str) -> list[str]:
     if by != SAMPLE:
         return sample.names(by)
     hashes = sample.texts("sha256")
-    return ["\n".join([valid_text(sample.key), *sorted(hashes)])] if hashes else []
+    return ["\n".join([valid_text(sample.key), *sorted(set(hashes))])] if hashes else []

@@ -89,6 +89,12 @@ class StoredShard:
         return sample.status != "removed" and self.candidate(sample) in removals
 
 
+def unsearchable(state: OutputState) -> set[str]:
+    """Unfinished shards that may hold samples: away, damaged, or stored just before a kill."""
+    has_files = state.lost.keys() | state.files.keys()
+    return (has_files & state.ledger.pending.keys()) - state.ledger.done.keys()
+
+
 def _is_unfinished(output: Output) -> bool:
     return output.storage.stat(output.path(UNFINISHED)) is not None
 
@@ -113,7 +119,7 @@ def begin_removal(
 ) -> None:
     """`removals` are all of the output's, and `shards` those that may hold any of the new ones."""
     writer.publish(state.in_format(2))
-    _note_unfinished(writer, {*shards, *state.lost, *_shards_to_clean(state)})
+    _note_unfinished(writer, {*shards, *state.lost, *unsearchable(state), *_shards_to_clean(state)})
     removals.store(writer)
 
 
@@ -134,7 +140,9 @@ def finish_removal(
             log.warning("%s cannot be cleaned: %s.", name, error.detail)
             return None
 
-    done, left = dict(state.ledger.done), [name for name in names if name in state.lost]
+    done, left = dict(state.ledger.done), list(unsearchable(state).intersection(names))
+    # These are no longer part of the output, but would be again if their files came back.
+    given_up = state.lost.keys() & names
     todo = [name for name in names if name in done]
     with ThreadPoolExecutor(THREADS) as pool:
         try:
@@ -153,8 +161,8 @@ def finish_removal(
         writer.guard()
         output.storage.remove(entry.url)
     writer.withdraw(state, ())
-    if left:
-        _note_unfinished(writer, left)
+    if left or given_up:
+        _note_unfinished(writer, {*left, *given_up})
     else:
         writer.remove([UNFINISHED])
     return sorted(left)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from pipeline.errors import ShardError
 from pipeline.output.codec import (
     CLIP_FIELDS,
     StoredGrid,
     grid_kind,
-    image_prefix,
+    grid_name,
     own_grids,
     read_geometry,
 )
@@ -66,6 +65,13 @@ def grids_of(fields: dict[str, bytes], manifest: Manifest) -> list[StoredGrid]:
     return own_grids(fields, manifest.recipe["views"], grid_kind(manifest.codebook_size))
 
 
+def image_of(grid: StoredGrid, geometry: Mapping[str, Any]) -> tuple[str, str]:
+    """The prefix of the fields that a grid's image gave, and the image's `field` in the table."""
+    view_name, kind = grid.view.rpartition("=")[0], grid.name.rpartition(".")[2]
+    prefix = grid.name.removesuffix(grid_name("", view_name, kind))
+    return prefix, prefix + grid.source.rpartition(".")[2] if "page" in geometry else grid.source
+
+
 def bins_of(
     fields: Collection[str], shapes: Iterable[Sequence[int]], rows: Sequence[SampleRow]
 ) -> dict[str, list[str]]:
@@ -106,19 +112,18 @@ def _mismatch(shard: str) -> ShardError:
 
 
 def _rows_of(sample: Sample, manifest: Manifest) -> list[SampleRow]:
-    tokens: defaultdict[str, int] = defaultdict(int)
-    sizes = {}
+    rows: dict[str, SampleRow] = {}
     for grid in grids_of(sample.fields, manifest):
-        tokens[grid.source] += grid.tokens
-        sizes[grid.source] = read_geometry(sample.fields, grid.name)["original_size"]
-    return [
-        SampleRow(sample.key, name, width=width, height=height, tokens=tokens[name])._replace(
-            clip_score=_clip_score(sample.fields, name)
+        geometry = read_geometry(sample.fields, grid.name)
+        prefix, name = image_of(grid, geometry)
+        width, height = geometry["original_size"]
+        rows[name] = SampleRow(
+            sample.key,
+            name,
+            width=width,
+            height=height,
+            tokens=grid.tokens + ((rows[name].tokens or 0) if name in rows else 0),
+            clip_score=look_up(sample.fields, f"{prefix}{CLIP_FIELDS[0]}.score"),
+            page=geometry.get("page"),
         )
-        for name, (width, height) in sizes.items()
-    ] or [SampleRow(sample.key)]
-
-
-def _clip_score(fields: dict[str, bytes], image: str) -> float | None:
-    paths = (f"{image_prefix(image, unique)}{CLIP_FIELDS[0]}.score" for unique in (False, True))
-    return next((score for path in paths if (score := look_up(fields, path)) is not None), None)
+    return list(rows.values()) or [SampleRow(sample.key)]

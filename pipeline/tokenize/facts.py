@@ -39,6 +39,11 @@ class ImageFacts:
             self._hashes[image.source] = hashlib.sha256(data).hexdigest()
         return self._hashes.get(image.source)
 
+    def hash_images(self) -> None:
+        """For the rows of a sample that no filter has left out."""
+        for image in self.images:
+            self.sha256(image)
+
     def size(self, image: ImageField) -> Size | None:
         """None if its header cannot be read."""
         if image not in self._sizes:
@@ -59,7 +64,7 @@ class ImageFacts:
             return [None] * len(self.images)
         sizes = map(self.size, self.images)
         if name == "tokens":
-            return [size and self._tokens(size) for size in sizes]
+            return [size and self.tokens(size) for size in sizes]
         return [size and size[name == "height"] for size in sizes]
 
     def row(self, image: ImageField, **values: Any) -> SampleRow:
@@ -72,7 +77,7 @@ class ImageFacts:
         rows = [self.row(image, **fate) for image in self.images]
         return rows or [SampleRow(self.sample.key, **fate)]
 
-    def _tokens(self, size: Size) -> int | None:
+    def tokens(self, size: Size) -> int | None:
         try:
             return sum(map(math.prod, self._sized(size)))
         except SampleError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
@@ -23,7 +23,7 @@ from pipeline.images.phash import perceptual_hash
 from pipeline.images.views import View
 from pipeline.job.options import Job
 from pipeline.output.codec import GRID, grid_field_names, grid_name
-from pipeline.output.table import SampleRow, best_score
+from pipeline.output.table import SampleRow
 from pipeline.shards.fields import find_caption
 from pipeline.shards.sample import Sample
 from pipeline.tokenize.facts import ImageFacts
@@ -59,7 +59,20 @@ class _Progress:
     phash: int | None = None
     grids: dict[str, StoredView | SizedImage] = field(default_factory=dict)
     """By the view's rule."""
+    caption_sha256: str | None = None
+    score: float | None = None
+    clip_fields: Mapping[str, bytes] | None = None
+    """Those of an earlier run, for the same caption."""
     clip_pixels: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, known: KnownImage | None, caption: str | None) -> _Progress:
+        """It starts with what earlier shards have for the image and this caption."""
+        sha256 = hashlib.sha256(caption.encode()).hexdigest() if caption else None
+        if known is None:
+            return cls(caption_sha256=sha256)
+        score, fields = known.score(sha256), known.fields(sha256)
+        return cls(known.size, known.row.phash, dict(known.views), sha256, score, fields)
 
 
 class Preprocessor:
@@ -98,9 +111,10 @@ class Preprocessor:
             if reason and not (sample.problem and not sample.unread):
                 rows = facts.rows(status="filtered", reason=reason)
                 return LeftOut(rows, None, candidate.matched)
+            facts.hash_images()
             result = self._prepare(facts, self._rules.members_of(sample), admit, earlier)
         except SampleError as error:
-            facts.column("sha256")
+            facts.hash_images()
             rows = facts.rows(status="skipped", reason=error.reason, detail=error.detail)
             # A new one, because the traceback holds the sample and its pixels.
             result = LeftOut(rows, SampleError(error.reason, error.detail, error.field))
@@ -127,21 +141,54 @@ class Preprocessor:
         self, facts: ImageFacts, members: Members, admit: Admit, earlier: Earlier | None
     ) -> Prepared | LeftOut:
         sample, dropped = facts.sample, dict(members.unread)
-        facts.column("sha256")
-        known = {i: each for i in members.images if (each := self._look_up(facts, i, earlier))}
         is_scored = bool(self._clip_preprocess and members.images)
         caption = find_caption(sample.fields) if is_scored else None
-        caption_sha256 = hashlib.sha256(caption.encode()).hexdigest() if caption else None
-        scores = {image: each.score(caption_sha256) for image, each in known.items()}
-        clip_fields = {image: each.fields(caption_sha256) for image, each in known.items()}
-        rescores = is_scored and any(clip_fields.get(image) is None for image in members.images)
+        work = {
+            image: _Progress.of(self._look_up(facts, image, earlier), caption)
+            for image in members.images
+        }
+        if self._is_known_to_score_low(work.values()):
+            rows = self._rows(facts, work, dropped)
+            return LeftOut([row._replace(status="filtered", reason="clip_score") for row in rows])
 
-        work = {image: _Progress() for image in members.images}
-        for image, each in known.items():
-            work[image] = _Progress(each.size, each.row.phash, dict(each.views))
-        is_settled = is_scored and all(scores.get(image) is not None for image in members.images)
+        rescores = is_scored and any(own.clip_fields is None for own in work.values())
+        undone = {i: own for i, own in work.items() if rescores or not self._is_complete(own)}
+        self._decode(sample, undone, rescores, dropped, admit)
+
+        kept = {image: own for image, own in work.items() if image not in dropped}
+        lost = {image.source for image in dropped} - {image.source for image in kept}
+        copied = {name: sample.fields[name] for name in members.copied if name not in lost}
+        if dropped and not kept and not (self._job.keep_text_only and copied):
+            raise next(iter(dropped.values()))
+        grids, images, reused = self._grid_fields(kept)
+        return Prepared(
+            key=sample.key,
+            fields=grids | copied | ({} if rescores else _clip_fields(kept)),
+            images=images,
+            clip_pixels={
+                i.prefix: own.clip_pixels for i, own in kept.items() if own.clip_pixels is not None
+            },
+            caption=caption,
+            several_pages=sum(
+                i.page is None and count_pages(sample.fields[i.source]) > 1 for i in kept
+            ),
+            dropped={image.name: error for image, error in dropped.items()},
+            rows=self._rows(facts, work, dropped),
+            reused=reused,
+        )
+
+    def _is_known_to_score_low(self, images: Collection[_Progress]) -> bool:
         threshold = self._job.min_clip_score
+        if threshold is None or not images:
+            return False
+        return all(image.score is not None and image.score < threshold for image in images)
 
+    def _rows(
+        self,
+        facts: ImageFacts,
+        work: Mapping[ImageField, _Progress],
+        dropped: Mapping[ImageField, SampleError],
+    ) -> list[SampleRow]:
         def row(image: ImageField) -> SampleRow:
             if error := dropped.get(image):
                 return facts.row(image, reason=error.reason, detail=error.detail)
@@ -152,38 +199,12 @@ class Preprocessor:
                 width=width,
                 height=height,
                 phash=own.phash,
-                tokens=own.size and sum(map(math.prod, self._grid_sizes(own.size))),
-                clip_score=scores.get(image),
-                caption_sha256=caption_sha256,
+                tokens=own.size and facts.tokens(own.size),
+                clip_score=own.score,
+                caption_sha256=own.caption_sha256,
             )
 
-        if is_settled and threshold is not None:
-            rows = list(map(row, facts.images))
-            if (score := best_score(rows)) is not None and score < threshold:
-                return LeftOut([r._replace(status="filtered", reason="clip_score") for r in rows])
-        undone = {i: own for i, own in work.items() if rescores or not self._is_complete(own)}
-        self._decode(sample, undone, rescores, dropped, admit)
-
-        kept = {image: own for image, own in work.items() if image not in dropped}
-        lost = {image.source for image in dropped} - {image.source for image in kept}
-        copied = {name: sample.fields[name] for name in members.copied if name not in lost}
-        if dropped and not kept and not (self._job.keep_text_only and copied):
-            raise next(iter(dropped.values()))
-        fields, images, reused = self._grid_fields(kept)
-        fields |= copied
-        for image in () if rescores or not is_scored else kept:
-            fields |= {image.prefix + n: data for n, data in (clip_fields[image] or {}).items()}
-        return Prepared(
-            sample.key,
-            fields,
-            images,
-            {i.prefix: own.clip_pixels for i, own in kept.items() if own.clip_pixels is not None},
-            caption,
-            sum(i.page is None and count_pages(sample.fields[i.source]) > 1 for i in kept),
-            {image.name: error for image, error in dropped.items()},
-            list(map(row, facts.images)) or [SampleRow(sample.key)],
-            reused,
-        )
+        return list(map(row, facts.images)) or [SampleRow(facts.sample.key)]
 
     def _look_up(
         self, facts: ImageFacts, image: ImageField, earlier: Earlier | None
@@ -280,6 +301,14 @@ class Preprocessor:
             if self._job.bad_image != "drop":
                 raise named from None
             dropped[image] = named
+
+
+def _clip_fields(kept: Mapping[ImageField, _Progress]) -> dict[str, bytes]:
+    return {
+        image.prefix + name: data
+        for image, own in kept.items()
+        for name, data in (own.clip_fields or {}).items()
+    }
 
 
 def _identities(facts: ImageFacts, image: ImageField) -> list[str]:

@@ -15,14 +15,10 @@ from pipeline.errors import NotFoundError, ReplacedError, ShardError
 from pipeline.filters.takedown import StoredShard
 from pipeline.output.codec import (
     CLIP_FIELDS,
-    StoredGrid,
     grid_field_names,
-    grid_kind,
-    grid_name,
     read_geometry,
 )
-from pipeline.output.manifest import Manifest
-from pipeline.output.samples import StoredSample, grids_of
+from pipeline.output.samples import StoredSample, grids_of, image_of
 from pipeline.output.table import SampleRow
 
 log = logging.getLogger(__name__)
@@ -131,11 +127,13 @@ class EarlierWork:
         """`input_sha256(size)` hashes the attempt's input, if that has this size."""
         if shard.receipt.settings.get("allow_truncated") and not self._allow_truncated:
             return
-        if not shard.has_hashes and (
-            input_sha256(shard.receipt.input_size) != shard.receipt.input_sha256
+        if not shard.has_hashes and not (
+            _names_alike(shard.manifest.recipe, self._recipe)
+            and input_sha256(shard.receipt.input_size) == shard.receipt.input_sha256
         ):
             log.warning(
-                "Nothing is reused from %s/%s: it has no sample table, and its input differs.",
+                "Nothing is reused from %s/%s: it has no sample table, and its input or the "
+                "options for reading it differ.",
                 shard.output,
                 shard.receipt.shard,
             )
@@ -162,13 +160,12 @@ class EarlierWork:
     def _images_of(
         self, sample: StoredSample, shard: StoredShard
     ) -> Iterator[tuple[str, KnownImage]]:
-        recipe = shard.manifest.recipe
+        recipe, receipt = shard.manifest.recipe, shard.receipt
         views: defaultdict[str, dict[str, StoredView]] = defaultdict(dict)
         prefixes = {}
         for grid in grids_of(sample.fields, shard.manifest):
             geometry = read_geometry(sample.fields, grid.name)
-            prefix = grid.name.removesuffix(_unprefixed(grid, shard.manifest))
-            name = prefix + grid.source.rpartition(".")[2] if "page" in geometry else grid.source
+            prefix, name = image_of(grid, geometry)
             prefixes[name] = prefix
             if agree(recipe, self._recipe, DECIDES_IDS):
                 views[name][rule_of(grid.view)] = StoredView(
@@ -191,7 +188,7 @@ class EarlierWork:
             own = {
                 rule: view
                 for rule, view in views[row.field].items()
-                if row.sha256 or not may_be_misordered(view.geometry, shard.receipt.settings)
+                if receipt.table_sha256 or not may_be_misordered(view.geometry, receipt.settings)
             }
             if own or scores:
                 identity = image_id(row.sha256, row.page) if row.sha256 else None
@@ -199,8 +196,11 @@ class EarlierWork:
                 yield identity or place_id(sample.key, row.field), known
 
 
-def _unprefixed(grid: StoredGrid, manifest: Manifest) -> str:
-    return grid_name("", grid.view.rpartition("=")[0], grid_kind(manifest.codebook_size))
+def _names_alike(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Whether a key and a field's name mean the same image of one input under both recipes."""
+    columns = ("key_column", "caption_column", "images", "drop")
+    is_parquet = first.get("input_format") == "parquet"
+    return agree(first, second, ("pages", *columns) if is_parquet else ("pages",))
 
 
 def swaps_passes(settings: Mapping[str, Any]) -> bool:

@@ -153,6 +153,25 @@ def test_a_shard_that_was_away_is_cleaned_when_it_returns(job, out, tokens, remo
     assert (job().shards["processed"], traces(out, tokens)) == (0, [])
 
 
+def test_a_tar_without_a_receipt_is_reported_and_then_redone(job, corpus, out, tokens, remove):
+    """Release 0.1.0 left one behind when it was killed just after an upload."""
+    uploaded = (out / "00001.tar").read_bytes()
+    shutil.rmtree(out)
+    job(limit=1)
+    assert not (out / "00001.tar").exists()
+    (out / "00001.tar").write_bytes(uploaded)
+    assert remove(dry_run=True).unchecked == remove().unchecked == ["00001.tar"]
+    job()
+    assert (traces(out, tokens), remove().exit_status) == ([], 0)
+
+
+def test_a_shard_that_was_given_up_does_not_fail_a_removal(job, corpus, out, tokens, remove):
+    for folder in (corpus, out):
+        (folder / "00002.tar").unlink()
+    job(prune=True)
+    assert (remove().exit_status, traces(out, tokens)) == (0, [])
+
+
 class Killed(BaseException):
     pass
 

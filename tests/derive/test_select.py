@@ -162,6 +162,20 @@ def test_a_hold_out_splits_by_image_and_a_top_up_moves_no_sample(
         assert before | {f"copy{key}" for key in before} <= after
 
 
+def test_a_selection_without_hashes_is_not_split_or_deduplicated_by_them(
+    job, out, select, tmp_path
+):
+    job()
+    (out / "00001.parquet").unlink()
+    select(where="width > 0")
+    for options in ({"dedup": "image"}, {"holdout": 0.5, "split": "val"}):
+        with pytest.raises(UsageError, match=r"00001\.tar\. .*--add-tables` on its source"):
+            select("fewer", source=tmp_path / "few", **options)
+    job(add_tables=True)
+    select(where="width > 0")
+    assert select("fewer", source=tmp_path / "few", dedup="image").samples["written"] == 24
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

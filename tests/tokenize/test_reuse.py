@@ -1,16 +1,23 @@
 import gzip
+import io
+from dataclasses import replace
 
+import pyarrow as pa
 import pytest
+from PIL import Image
 
 import pipeline
 from pipeline.errors import UsageError
+from pipeline.execution import runner
+from pipeline.execution.attempt import Attempt
 from pipeline.images.decode import OpenImage
 from pipeline.model.generate import generate_checkpoint
 from pipeline.tokenize import reuse
 from tests.support.clip import WORDS, save_transformers
 from tests.support.corpus import image_bytes, read_tar, shard_bytes, write_tar
+from tests.support.parquet import IMAGE, captioned, cell, picture, write_parquet
 from tests.support.standin import raise_while_loading
-from tests.support.tables import edit_tar, keys_in, table_rows
+from tests.support.tables import edit_tar, keys_in, table_rows, write_list
 
 
 def work(summary):
@@ -93,6 +100,64 @@ def test_stricter_limits_hold_for_reused_images_too(job, tmp_path, out):
     job()
     summary = job(output=tmp_path / "2", reuse=out, max_megapixels=0.025)
     assert summary.reasons("skipped") == {"too_large": 12}
+
+
+def test_a_mirrored_view_and_the_later_pages_are_encoded(job, tmp_path, out, clean):
+    pages = [Image.open(io.BytesIO(image_bytes(n))) for n in range(3)]
+    pages[0].save(file := io.BytesIO(), "TIFF", save_all=True, append_images=pages[1:])
+    shard = write_tar(tmp_path / "in/a.tar", {"a.tiff": file.getvalue()})
+    job(input=shard, view="square:64")
+    more = {"input": shard, "pages": "all", "view": ["a=square:64", "b=square:64+flip"]}
+    assert work(job(output=tmp_path / "2", reuse=out, **more)) == (5, 1)
+    assert shard_bytes(tmp_path / "2") == clean(**more)
+    (tmp_path / "2/a.parquet").unlink()
+    assert work(job(output=tmp_path / "2", add_tables=True, **more)) == (0, 6)
+    assert shard_bytes(tmp_path / "2") == clean(**more)
+
+
+def test_parquet_rows_keep_their_ids_when_they_move(job, tmp_path, out, clean):
+    file = write_parquet(tmp_path / "in/a.parquet", captioned([1, 2, 3]))
+    job(input=file)
+    write_parquet(file, captioned([3, 4, 1]))
+    assert work(job(input=file)) == (1, 2)
+    assert shard_bytes(out) == clean(input=file)
+
+
+def test_without_a_table_another_parquet_column_is_not_taken_for_the_same(
+    job, tmp_path, out, clean
+):
+    columns = {name: pa.array([cell(picture(n))], IMAGE) for name, n in (("a", 0), ("b", 4))}
+    file = write_parquet(tmp_path / "in/a.parquet", columns)
+    job(input=file, images="a", drop="b")
+    (out / "a.parquet").unlink()
+    other = {"input": file, "images": "b", "drop": "a"}
+    assert work(job(output=tmp_path / "2", reuse=out, **other)) == (1, 0)
+    assert shard_bytes(tmp_path / "2") == clean(**other)
+
+
+def test_a_selection_does_not_pass_on_the_ids_of_truncated_images(job, tmp_path, out):
+    members = {"whole.jpg": image_bytes(1), "cut.jpg": image_bytes(2)[:-900]}
+    shard = write_tar(tmp_path / "in/a.tar", members)
+    assert work(job(input=shard, allow_truncated=True)) == (2, 0)
+    pipeline.select(out, to=tmp_path / "few", where="width > 0", executor="inline")
+    summary = job(input=shard, output=tmp_path / "2", reuse=tmp_path / "few")
+    assert summary.reasons("skipped") == {"truncated_image": 1}
+
+
+def test_an_isolated_attempt_reuses_selects_and_removes_like_any_other(
+    job, corpus, tmp_path, out, own_cache, monkeypatch
+):
+    options = {"input": corpus / "00000.tar", "reuse": out, "where": "json.index > 0"}
+    options["omit"] = write_list(tmp_path / "omit.txt", "0000001")
+    options["filter"] = "tests.support.tables:short_index"
+    job(input=options["input"], min_side=140)
+    pipeline.remove(out, list=write_list(tmp_path / "gone.txt", "0000003"))
+    job(output=tmp_path / "plain", **options)
+    monkeypatch.setattr(runner, "Attempt", lambda *each: replace(Attempt(*each), isolated=True))
+    summary = job(output=tmp_path / "isolated", **options)
+    assert (work(summary), summary.unmatched["omit"]["count"]) == ((1, 1), 0)
+    assert shard_bytes(tmp_path / "isolated") == shard_bytes(tmp_path / "plain")
+    assert table_rows(tmp_path / "isolated") == table_rows(tmp_path / "plain")
 
 
 def test_a_lost_table_is_added_without_the_encoder(job, out):

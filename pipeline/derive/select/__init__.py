@@ -1,0 +1,1 @@
+"""`shardtok select`: a new output of tokens from a finished one, with no encoder."""
