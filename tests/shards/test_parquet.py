@@ -82,6 +82,13 @@ def test_other_columns_keep_their_values_in_json():
     }
 
 
+def test_a_column_of_the_json_type_keeps_its_values():
+    texts = ['{"a": [1, "猫"]}', '"\\ud83d"', "{cut short", None]
+    samples = read({"image": [cell(JPEG)] * 4, "meta": pa.array(texts, pa.json_())})
+    found = [json.loads(sample.fields["json"])["meta"] for sample in samples]
+    assert found == [{"a": [1, "猫"]}, "\ud83d", "{cut short", None]
+
+
 def test_a_document_keeps_the_places_of_its_images():
     (sample,) = read({"texts": [["a", None, "b"]], "images": [[None, cell(JPEG), None]]})
     assert json.loads(sample.fields["json"]) == {

@@ -65,6 +65,15 @@ CORPORA = {
         {"chat": "json.messages"},
         [["Edit {1}.", "{2}"]],
     ),
+    "mixed messages": (
+        {
+            "images": [[A]],
+            "messages": [[message("user", None, "Who?"), {"role": "assistant", "content": "Me."}]],
+        },
+        {"images": IMAGES},
+        {"chat": "json.messages"},
+        [["{0}Who?", "Me."]],
+    ),
     "obelics": (
         {
             "images": [[A, None, B, C, None], [None]],
@@ -112,7 +121,7 @@ def grids(tmp_path_factory, tiny_model):
 @pytest.mark.parametrize("name", CORPORA)
 def test_unpacking_gives_back_every_turn_and_grid(tmp_path, tiny_model, grids, name):
     columns, images, option, expected = CORPORA[name]
-    corpus = datasets.Dataset.from_dict(columns)
+    corpus = datasets.Dataset.from_dict(columns, on_mixed_types="use_json")
     corpus.cast(datasets.Features(corpus.features | images)).to_parquet(tmp_path / "train.parquet")
     whole = {"keep_text_only": True, "pages": "all" if name == "mint" else "first"}
     tokenize(tmp_path / "train.parquet", tmp_path / "tokens", tiny_model, **whole)
