@@ -77,7 +77,10 @@ class Chat:
         self._events = re.compile(f"{_NONCE}(.)(\\d+)\ufdd1|{self._is_special.pattern}")
         aliases = {_marker(_ALIAS, n): self._special[text] for text, n in self._numbers.items()}
         self._real_ids = self.vocabulary.add_aliases({**aliases, _marker(_PLACE): _NO_ID})
-        self._closing = self._probe_closing()
+        # Some templates have a token of their own for the last answer, and end the others as they
+        # end a question.
+        closings = self._probe_closing("user", "assistant"), self._probe_closing("user")
+        self._closing = re.compile("|".join(rf"\s*{re.escape(each)}" for each in closings if each))
 
     def _try(self, messages: Sequence[Mapping[str, Any]]) -> str:
         with suppress(SampleError):
@@ -97,11 +100,11 @@ class Chat:
         as_string = self._try([{"role": "user", "content": word}])
         return word in as_string or word not in with_parts, token if places_images else None
 
-    def _probe_closing(self) -> str:
-        """What ends an assistant's turn, up to its first special token. The model must learn it."""
+    def _probe_closing(self, *roles: str) -> str:
+        """What ends the last of these turns, up to its first special token."""
         word = _marker(_QUOTED)
-        text = self._try([self._plain("user", "?"), self._plain("assistant", word)])
-        tail = text.partition(word)[2].strip()
+        turns = [*(self._plain(role, "?") for role in roles[:-1]), self._plain(roles[-1], word)]
+        tail = self._try(turns).partition(word)[2].strip()
         return tail[: token.end()] if (token := self._is_special.search(tail)) else tail
 
     def spans(self, fields: Mapping[str, bytes]) -> list[Span]:
@@ -163,8 +166,8 @@ class Chat:
             if (end := len(text[:end].rstrip())) > start:
                 return start, end
             end = start
-        closing = re.compile(r"\s*" + re.escape(self._closing)).match(text, end)
-        return start, closing.end() if closing and self._closing else end
+        closing = self._closing.match(text, end)
+        return start, closing.end() if closing else end
 
     def _prompt(self, messages: Sequence[Mapping[str, Any]]) -> str:
         """The conversation, up to where the assistant's next turn has its text."""
