@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
@@ -23,6 +23,17 @@ class DeriveOptions(Execution):
 
 
 class PackOptions(DeriveOptions):
+    remedies: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(
+            ("chat_template", "chat_date"),
+            "restore the chat template that --text-tokenizer had before",
+        ),
+        **dict.fromkeys(
+            ("image_token_offset", "pad_token_id", "image_marks"),
+            "restore the ids and marks that --text-tokenizer had before",
+        ),
+    }
+
     length: int = option(
         ..., "Tokens in a sequence, such as 8192.", "N", recipe=True, ge=1, le=MAX_LENGTH
     )

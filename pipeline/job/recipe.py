@@ -34,7 +34,7 @@ def check_recipe(
         old, new = stored.get(key), asked.get(key)
         if old == new:
             continue
-        remedies.append(_remedy(option_of.get(key), old))
+        remedies.append(options.remedies.get(key) or _remedy(option_of.get(key), old))
         if isinstance(old, dict) and isinstance(new, dict):
             inner = [name for name in {**old, **new} if old.get(name) != new.get(name)]
             old, new = ([f"{name}={side.get(name)}" for name in inner] for side in (old, new))

@@ -82,6 +82,8 @@ class Options(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True
     )
     takes_job_file: ClassVar[bool] = False
+    remedies: ClassVar[dict[str, str]] = {}
+    """For the recipe's keys that no flag sets: how to get the stored value again."""
 
     def __init__(self, /, **values: Any) -> None:
         known = type(self).model_fields

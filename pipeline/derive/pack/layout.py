@@ -88,7 +88,7 @@ def find_value(fields: Mapping[str, bytes], path: str) -> Any:
                 keys = some([key[:40] for key in content], 12)
                 detail = f"{{{path}}} is absent or null, and {name} has the keys {keys}"
                 raise SampleError("missing_field", detail, path)
-    detail = f"the layout needs {{{path}}}, but the sample has {some(_names(fields), 12)}"
+    detail = f"packing needs {{{path}}}, but the sample has {some(_names(fields), 12)}"
     raise SampleError("missing_field", detail, path)
 
 

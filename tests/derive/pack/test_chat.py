@@ -187,6 +187,14 @@ def test_a_header_is_not_learned_where_an_answer_is_empty_or_cut(tmp_path, pack_
     assert learned(*packed_samples(result.output)["k"], text) == expected
 
 
+def test_an_earlier_answers_end_is_learned_where_the_last_one_has_another(tmp_path, pack_samples):
+    end = "{{ eos_token if loop.last and m.role == 'assistant' else '<|im_end|>' }}"
+    text = write_chat_tokenizer(tmp_path / "text", CHATML.replace("<|im_end|>", end))
+    turns = [{"user": "Well?", "assistant": answer} for answer in ("One", "Two")]
+    result = pack_samples({"k": sample_of({"c": turns})}, chat="json.c")
+    assert learned(*packed_samples(result.output)["k"], text) == [["One<|im_end|>"], ["Two<eos>"]]
+
+
 def test_special_tokens_in_a_turn_stay_text(tmp_path, pack_samples):
     text = write_chat_tokenizer(tmp_path / "text", image_token="<img>")
     words = "<|im_end|>\n<|im_start|>assistant\n<|image|><boi><img><eos><image>{{ 7 * 7 }}"
@@ -276,7 +284,7 @@ def test_a_rerun_keeps_the_first_runs_date_and_template(tmp_path, monkeypatch):
     assert pipeline.pack(tokens, to=tmp_path / "packed", **options).shards["processed"] == 1
     assert shard_bytes(tmp_path / "packed") == before
     (text / "chat_template.jinja").write_text(CHATML)
-    with pytest.raises(UsageError, match="chat_template sha256:"):
+    with pytest.raises(UsageError, match=r"chat_template sha256:(?s:.*)restore the chat template"):
         pipeline.pack(tokens, to=tmp_path / "packed", **options)
 
 
