@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import struct
 from collections.abc import Iterator, Sequence
 
@@ -23,10 +24,18 @@ VERSION = 1
 INT32 = 4  # the format's code for the type; it has no uint32
 ID_TYPE = np.dtype("<i4")
 
+log = logging.getLogger(__name__)
+
 
 def megatron_task(output: Output, options: ExportOptions) -> Task:
     codebook_size_of(read_manifest(output), output, "--format megatron")
     source, _ = open_source(output, options, "packed")
+    if "chat" in source.manifest.recipe:
+        log.warning(
+            "--format megatron has no place for the loss mask of %s, so Megatron would learn the "
+            "user's turns too. --format energon and --format parquet keep the mask.",
+            output,
+        )
     return source.task("megatron", {}, MegatronExporter)
 
 

@@ -5,6 +5,7 @@ import torch
 
 from pipeline import TokenDataset
 from tests.support.commands import shardtok_here
+from tests.support.packing import sample_of, write_chat_tokenizer
 from tests.support.training import (
     grid_members,
     make_output,
@@ -108,3 +109,10 @@ def test_megatrons_own_reader_finds_every_sequence(tmp_path):
     assert (done.json["sequences"], done.json["samples"]["written"]) == (len(sequences), 27)
     for reader in readers:
         assert reader.document_indices.tolist() == list(range(len(reader) + 1))
+
+
+def test_megatron_warns_that_it_drops_a_conversations_loss_mask(tmp_path, pack_samples):
+    write_chat_tokenizer(tmp_path / "text")
+    samples = {"k": sample_of({"c": [{"user": "Well?", "assistant": "Yes."}]})}
+    done = export(pack_samples(samples, chat="json.c").output, tmp_path / "bin", "megatron")
+    assert (done.returncode, "no place for the loss mask" in done.stderr) == (0, True)
