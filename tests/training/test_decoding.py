@@ -1,22 +1,20 @@
 """Latents, packed sequences and samples without an image."""
 
-import json
+import io
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from pipeline import TokenDataset
 from pipeline.output.codec import PackedSequence, encode_grid
+from tests.support.corpus import image_bytes, write_tar
+from tests.support.operating import tokenize
+from tests.support.packing import edit_manifest
 from tests.support.training import CODES, grid_members, write_output
 
 SCALING = {"latent_patch": 1, "latent_shift": [0.5], "latent_scale": [2.0]}
-
-
-def edit_manifest(folder, **changes):
-    path = folder / "_meta/dataset.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    return folder
 
 
 def latent_output(folder, arrays, scaling=SCALING, name="latents", views=("exact",)):
@@ -38,6 +36,16 @@ def test_latents_are_drawn_from_their_distribution_and_scaled(tmp_path):
     assert (latents.shape, latents.dtype) == ((4, 32, 32), torch.float32)
     assert latents.mean().item() == pytest.approx((3 - 0.5) * 2, abs=0.03)
     assert latents.std().item() == pytest.approx(0.25 * 2, abs=0.03)
+
+
+def test_a_runs_own_latents_are_spread_as_the_vae_says(tmp_path, family):
+    vae, image = family("AutoencoderKL"), image_bytes(0, (128, 128), "PNG")
+    write_tar(tmp_path / "in/a.tar", {"k.png": image})
+    (sample,) = TokenDataset(tokenize(tmp_path / "in", vae.folder, view="exact"))
+    mean, deviation = vae.encode(np.asarray(Image.open(io.BytesIO(image))))
+    drawn = sample["latents"].numpy() / vae.model.config.scaling_factor
+    noise = (drawn + vae.model.config.shift_factor - mean) / deviation
+    assert (noise.mean(), noise.std()) == pytest.approx((0, 1), abs=0.08)
 
 
 def test_a_draw_follows_from_the_seed_the_epoch_and_the_sample_alone(tmp_path):

@@ -13,6 +13,9 @@ from transformers.models.emu3.modeling_emu3 import Emu3ImageVocabularyMapping
 
 import pipeline
 from pipeline.errors import UsageError
+from tests.support.corpus import image_bytes, write_tar
+from tests.support.families import DISCRETE
+from tests.support.operating import tokenize
 from tests.support.packing import edit_manifest, packed_samples
 from tests.support.training import (
     CODES,
@@ -123,6 +126,23 @@ def test_dimoo_ends_every_row(tmp_path, pack):
     write_text_tokenizer(tmp_path / "text", image_token_offset=None, vocab_size=134548)
     ids = pack("vqmodel", np.array([[1], [2]]), layout="{image}")
     assert ids == [126349, 126357, 126084, 126358, 126084, 126350]
+
+
+@pytest.mark.parametrize("name", DISCRETE)
+def test_a_runs_own_output_gets_its_familys_preset(tmp_path, family, name):
+    write_tar(tmp_path / "in/a.tar", {"k.png": image_bytes(0, (48, 32), "PNG")})
+    tokens = tokenize(tmp_path / "in", family(name).folder, view="exact")
+    named = {f"{mark}_token": f"<{mark}>" for mark in ("boi", "eoi", "eof", "eol", "image_wrapper")}
+    save_model(
+        tmp_path / "text", named, ["<|extra_200|>"], vocab_size=2**18, image_token_offset=2**17
+    )
+    places = {"to": tmp_path / "packed", "text_tokenizer": tmp_path / "text"}
+    pipeline.pack(tokens, length=64, layout="{image}", executor="inline", **places)
+    (sample,), (sequence,) = pipeline.TokenDataset(tokens), pipeline.TokenDataset(places["to"])
+    codes = sequence["input_ids"] - 2**17
+    assert codes[codes >= 0].tolist() == sample["tokens"].flatten().tolist()
+    recipe = json.loads((tmp_path / "packed/_meta/dataset.json").read_text())["recipe"]
+    assert recipe["image_template"] == {"vqmodel": "dimoo"}.get(name, name)
 
 
 def test_a_template_of_ones_own_is_part_of_the_recipe(tmp_path, pack):
