@@ -3,7 +3,7 @@
 Both sides get the same uint8 images in the same batches, and compute in float32 without TF32. The
 checkpoints have the published layer sizes and random weights.
 
-    python -m benchmarks.families [--device cuda] [--side 512] [--images 16] [FAMILY ...]
+    python benchmarks/families.py [--device cuda] [--side 512] [--images 16] [FAMILY ...]
 """
 
 from __future__ import annotations
@@ -96,6 +96,7 @@ def main() -> None:
     for name in options.families or NAMES:
         with tempfile.TemporaryDirectory() as folder:
             rows.append(measure(name, folder, options))
+        print(*rows[-1], sep="  ", flush=True)
     print_table(["family", "library, images/s", "shardtok, images/s", "ratio", "agreement"], rows)
 
 

@@ -36,6 +36,7 @@ class CustomSpec:
     default_view: str
     scaling: Mapping[str, float]
     mean_only: bool
+    gpu_precision: ClassVar[str] = "fp32"
     mixes_shapes: ClassVar[bool] = False
 
     @property

@@ -27,9 +27,8 @@ Load = Callable[[torch.device, torch.dtype], Encode]
 
 @contextmanager
 def open_shaped(
-    spec: EncoderSpec, load: Load, resources: Resources, options: LoadOptions, on_gpu: str = "fp32"
+    spec: EncoderSpec, load: Load, resources: Resources, options: LoadOptions
 ) -> Iterator[ShapedRunner]:
-    """`on_gpu` is what the precision `auto` means there."""
     if options.compile or options.fused:
         log.warning("--compile and --fused have no effect on %s.", spec.name)
     # By default cuDNN rounds float32 convolutions to TF32, which changes ids.
@@ -37,7 +36,7 @@ def open_shaped(
     with use_resources(resources) as name, exact:
         device, precision = hardware.choose_device(name), options.precision
         if precision == "auto" and device.type == "cuda":
-            precision = on_gpu
+            precision = spec.gpu_precision
         budget = options.token_budget or hardware.default_pixel_budget(device) // spec.patch_size**2
         runner = ShapedRunner(load, spec.patch_size, device, precision, budget or 1)
         details = ", ".join(f"{key} {value}" for key, value in runner.details.items())

@@ -50,6 +50,10 @@ class EncoderSpec(Protocol):
         """The family's own preprocessing, for a job without `--view`."""
 
     @property
+    def gpu_precision(self) -> str:
+        """What the precision `auto` means on a GPU."""
+
+    @property
     def mixes_shapes(self) -> bool:
         """Whether images of different shapes can run as one batch."""
 

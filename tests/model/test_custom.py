@@ -69,6 +69,13 @@ def test_the_manuals_example_runs_and_its_version_binds_the_output(define, run, 
     assert refused.returncode == 2 and "version=1" in refused.stderr
 
 
+def test_plan_counts_the_tokens_and_says_that_the_cost_is_unknown(define, run, tmp_path):
+    flags = "--input", tmp_path / "in", "--encoder", define(view="exact"), "--json"
+    planned = shardtok_here("plan", *flags).json
+    assert planned["estimate"]["tokens"] == 3 and "fp32" in planned["estimate"]["rate_source"]
+    assert any("--encoder are not known" in warning for warning in planned["warnings"])
+
+
 def test_a_model_file_reaches_the_class_and_binds_the_output(define, run, out, tmp_path):
     name, file = define(view="exact"), tmp_path / "colours.pt"
     torch.save(torch.tensor([[255.0] * 3, [0.0] * 3]), file)

@@ -171,3 +171,10 @@ def test_a_family_runs_on_ray_from_s3_and_survives_a_kill(family, ray_address, s
     assert len(visitors(gate)) > 1
     pipeline.run(pipeline.Job(**options, output=tmp_path / "clean", executor="inline"))
     assert storage.read(f"{s3}/out/a.tar") == shard_bytes(tmp_path / "clean")["a.tar"]
+
+
+def test_fused_reaches_the_engine(mixed, tiny_model, monkeypatch):
+    fused = []
+    monkeypatch.setattr("pipeline.model.engine.fuse", fused.append)
+    tokenize(mixed, tiny_model, view="exact", fused=True)
+    assert len(fused) == 1

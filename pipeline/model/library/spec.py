@@ -59,6 +59,10 @@ class LibrarySpec:
     def version(self) -> str:
         return self.weights.folder.version(self.weights.files)
 
+    @property
+    def gpu_precision(self) -> str:
+        return self.family.gpu_precision(self.config)
+
     def describe(self) -> dict[str, Any]:
         return {
             "family": self.family.name,
@@ -95,7 +99,7 @@ class LibrarySpec:
         checkpoint = Checkpoint(self.weights.folder, self.weights.files)
         checkpoint.require_digest(options.digest)
         load = partial(LibraryEncoder, self, checkpoint)
-        return open_shaped(self, load, resources, options, self.family.gpu_precision(self.config))
+        return open_shaped(self, load, resources, options)
 
 
 class DecodingLibrarySpec(LibrarySpec):

@@ -18,6 +18,7 @@ from pipeline.storage.folders import Folder
 @dataclass(frozen=True)
 class LladaSpec:
     source: ModelSource
+    gpu_precision: ClassVar[str] = "fp16"
     mixes_shapes: ClassVar[bool] = True
 
     @property

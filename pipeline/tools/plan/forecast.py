@@ -15,7 +15,6 @@ from pipeline.execution.task import Task
 from pipeline.filters.removals import Removals
 from pipeline.job.options import Job
 from pipeline.job.tools import PlanOptions
-from pipeline.model.library.spec import LibrarySpec
 from pipeline.output.manifest import find_manifest
 from pipeline.output.records import from_mapping
 from pipeline.output.summary import summarize
@@ -179,9 +178,7 @@ def _flops_per_token(hooks: RunHooks, sums: Mapping[str, float]) -> float:
 def _precision(hooks: RunHooks) -> str:
     """On a GPU."""
     spec, precision = hooks.config.spec, hooks.config.job.precision
-    if precision != "auto":
-        return precision
-    return spec.family.gpu_precision(spec.config) if isinstance(spec, LibrarySpec) else "fp16"
+    return spec.gpu_precision if precision == "auto" else precision
 
 
 def _passing_share(plan: Plan) -> float:
