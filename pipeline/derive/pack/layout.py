@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from string import Formatter
 from typing import Any
@@ -106,4 +107,8 @@ def _names(fields: Mapping[str, bytes]) -> list[str]:
     grids = grid_names(fields)
     images = [grid.removesuffix(GRID).removesuffix(".") or "image" for grid in grids]
     others = [name for name in fields if name.rpartition(".")[0] not in grids]
+    # A Parquet file's columns are keys of `json`, and users know them by their bare names.
+    with suppress(ValueError):
+        if isinstance(content := read_json(fields.get("json", b"")), dict):
+            others += [f"json.{key[:40]}" for key in content]
     return [f"{{{name}}}" for name in images + others]

@@ -63,6 +63,8 @@ def test_parts_are_found_by_stem_and_inside_json(spell):
         SampleError, match=r"needs \{image\}.* has \{source\}, \{target\}, \{json\}"
     ):
         spell("{image}", fields)
+    with pytest.raises(SampleError, match=r"needs \{instruction\}.* \{json.instruction\}"):
+        spell("{instruction}", fields)
     for layout in ("{json.all}", "{json.half}", "{txt}"):
         with pytest.raises(SampleError, match="not_text"):
             spell(layout, {**fields, "txt": "café".encode("latin-1")})
