@@ -37,6 +37,8 @@ XMP = b"http://ns.adobe.com/xap/1.0/\0"
 LACKS_DATA = re.compile("premature end|instead of RST", re.IGNORECASE)
 BAD_CODE = re.compile("bad (Huffman|arithmetic) code")
 HOLE = bytes(256)
+READ_AHEAD = 8
+"""Pillow wants this many bytes after the last that it decodes."""
 
 
 class Segment(NamedTuple):
@@ -96,7 +98,7 @@ class Jpeg(Reader):
     def _load_odd_file(self, warning: str) -> Image.Image:
         """Tells stray bytes and a lost end marker from missing pixels."""
         end, has_end_marker = self._follow_scans()
-        scans = self._data[self._scan.end : end]
+        scans = with_zeros = self._data[self._scan.end : end]
         if not has_end_marker:
             if scans.endswith(b"\xff"):
                 raise _cut("ends in the middle of a marker")
@@ -126,13 +128,26 @@ class Jpeg(Reader):
             raise _cut("lacks pixel data")
         if HOLE in scans and self._kind in SEQUENTIAL and not self._zeros_are_flat():
             raise _cut("has zeros in place of pixel data")
-        # Without an end marker Pillow does not make up data, but it reads 8 bytes ahead.
-        ending = b"\xff\0" * 8 if self._has_one_scan and self._kind not in ARITHMETIC else END
+        # A flat image's own zeros are all needed. Of a filling, some are needed and others not.
+        fewer = with_zeros[: -2 * READ_AHEAD]
+        is_filled = (
+            len(fewer) > len(scans)
+            and not self._decode_if_enough(scans)
+            and self._decode_if_enough(fewer)
+        )
+        if is_filled or not (image := self._decode_if_enough(with_zeros)):
+            raise _cut("lacks pixel data")
+        return image
+
+    def _decode_if_enough(self, scans: bytes) -> Image.Image | None:
+        """Without an end marker Pillow does not make up data. Only some files can do without."""
+        is_plain = self._has_one_scan and self._kind not in ARITHMETIC
+        ending = b"\xff\0" * READ_AHEAD if is_plain else END
         try:
             return self._decode_with_pillow(self._stream(scans + ending))
         except ValueError as error:
             if "not enough" in str(error):
-                raise _cut("lacks pixel data") from error
+                return None
             raise
 
     def _decode_to_a_last_zero(self, scans: bytes) -> Image.Image | None:

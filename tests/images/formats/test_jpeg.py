@@ -94,6 +94,14 @@ def test_a_flat_image_may_consist_of_zeros():
     assert outcome(data[:-2] + ERROR_PAGE + END) == pillows(data)
 
 
+def test_a_flat_image_with_a_rare_subsampling_keeps_its_own_zeros():
+    picture = Image.new("RGB", (256, 256), "white").convert("CMYK")
+    data = encoded(picture, "JPEG", quality=95, optimize=True, subsampling=2)
+    assert data.endswith(bytes(64) + END)
+    assert outcome(data) == pillows(data)
+    assert outcome(data[:-66] + END) == "truncated_image"
+
+
 def test_a_harmless_warning_does_not_hide_a_cut():
     data = bytearray(PLAIN)
     data[11] = 2  # JFIF's version
