@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -58,6 +58,12 @@ class Header:
 def is_image_field(name: str, *, codecs: bool = False) -> bool:
     extension = name.rpartition(".")[2].lower()
     return extension in IMAGE_EXTENSIONS or (codecs and extension in CODEC_EXTENSIONS)
+
+
+def image_fields(names: Iterable[str]) -> list[str]:
+    """HEIC and JPEG XL come last, as they need an extra and release 0.1.0 passed them over."""
+    images = (name for name in names if is_image_field(name, codecs=True))
+    return sorted(images, key=lambda name: not is_image_field(name))
 
 
 def read_header(data: bytes, limits: ImageLimits = DEFAULT_LIMITS, page: int = 0) -> Header:

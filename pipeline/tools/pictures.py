@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from pipeline.errors import ShardtokError, UsageError
-from pipeline.images.decode import decode_image, is_image_field
+from pipeline.images.decode import decode_image, image_fields
 from pipeline.output.codec import StoredGrid, read_geometry
 from pipeline.output.state import OutputState
 from pipeline.output.table import SampleRow
@@ -39,7 +39,7 @@ class Originals:
     def whole(self, key: str, row: SampleRow) -> Image.Image | None:
         """The row's image, or else the sample's first. SampleError if it is damaged."""
         fields = self.fields.get(key, {})
-        field = row.field or next(filter(is_image_field, fields), "")
+        field = row.field or next(iter(image_fields(fields)), "")
         if row.page is not None:  # Page 2 of scan.tiff is named scan.2.tiff.
             field = "".join(field.rsplit(f"{row.page}.", 1))
         data = fields.get(field)

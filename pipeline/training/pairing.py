@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pipeline.images.decode import is_image_field
+from pipeline.images.decode import image_fields
 from pipeline.shards.fields import find_captions
 from pipeline.shards.sample import Sample
 
@@ -41,7 +41,7 @@ class Pairing:
         ]
 
     def _find_image(self, fields: Mapping[str, bytes]) -> bytes | None:
-        for name, data in fields.items():
-            if is_image_field(name) and self.image in (None, name, name.rpartition(".")[0]):
-                return data
+        for name in image_fields(fields):
+            if self.image in (None, name, name.rpartition(".")[0]):
+                return fields[name]
         return None

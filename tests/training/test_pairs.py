@@ -11,6 +11,7 @@ from pipeline import CaptionTokenizer, ImageTransform, PairDataset, TokenDataset
 from pipeline.errors import ShardError, UsageError
 from tests.support.corpus import image_bytes, write_tar
 from tests.support.parquet import cell, picture, write_parquet
+from tests.support.pictures import encoded, noise
 from tests.support.training import write_output
 
 IMAGE = image_bytes(0, (40, 36))
@@ -141,6 +142,15 @@ def test_images_and_captions_are_found_by_name(tmp_path):
     assert numbers_of(dataset) == [1, 2]
     assert dataset.skipped == {"unreadable": 0, "no_image": 1, "no_caption": 1}
     assert numbers_of(numbered(tmp_path, image="right.jpg", captions="json.alt")) == [3]
+
+
+def test_heic_and_jpeg_xl_are_images_where_a_sample_has_no_other(tmp_path):
+    heic, jxl = encoded(noise(32, 16), "HEIF"), encoded(noise(48, 16), "JXL")
+    members = {"a.heic": heic, "a.txt": b"1", "b.jxl": jxl, "b.txt": b"2"}
+    members |= {"c.heic": heic, "c.png": encoded(noise(8, 16), "PNG"), "c.txt": b"3"}
+    write_tar(tmp_path / "0.tar", members)
+    pairs = PairDataset(tmp_path, transform=lambda image: image.width, tokenizer=list)
+    assert [width for width, _ in pairs] == [32, 48, 8]
 
 
 def test_a_caption_of_several_lines_can_stay_whole(uneven):

@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from pipeline.errors import SampleError, ShardError, StorageError, UsageError
-from pipeline.images.decode import decode_image, is_image_field
+from pipeline.images.decode import decode_image, image_fields
 from pipeline.images.views import View, parse_views
 from pipeline.job.tools import FitOptions
 from pipeline.model.checkpoint import save_checkpoint
@@ -120,7 +120,7 @@ def _images_of(view: View, patch_size: int, shard: Entry) -> Iterator[np.ndarray
     try:
         with InputFile.open(Storage(), shard) as file:
             for sample in read_samples(file, ReadOptions()):
-                for field in () if sample.problem else filter(is_image_field, sample.fields):
+                for field in () if sample.problem else image_fields(sample.fields):
                     try:
                         yield view.apply(decode_image(sample.fields[field]), patch_size)[0]
                     except SampleError as error:
