@@ -64,7 +64,7 @@ def test_each_image_gives_its_twins_ids_or_is_skipped_with_the_right_reason(run,
     [
         ("long_keys.tar", [], 3, 0, "wids cannot read such names"),
         ("hard_links.tar", [], 2, 2, "--hard-dereference"),
-        ("underscored_folder.tar", [], 3, 0, ""),
+        ("underscored_folder.tar", [], 3, 0, "2 samples had a key in a folder"),
         ("dotted_names.tar", [], 2, 0, "warning: dotted_names.tar: cat.0.jpg"),
         ("volume_label.tar", [], 3, 0, ""),
         ("padded.tar.xz", [], 3, 0, ""),

@@ -142,6 +142,11 @@ def _warnings(summary: Summary) -> Iterator[str]:
             "UTF-8. wids cannot read such names in any tar, and mixes samples up; webdataset and "
             "TokenDataset read them."
         )
+    if count := summary.counts["metadata_folder"]:
+        yield (
+            f"{counted(count, 'sample')} had a key in a folder named like __this__. webdataset "
+            "passes over such samples in any tar; wids and TokenDataset read them."
+        )
     if len(summary.field_sets) > 1:
         yield (
             f"Samples differ in their fields ({' | '.join(summary.field_sets[:3])}). "

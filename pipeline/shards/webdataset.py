@@ -40,6 +40,12 @@ def split_name(name: str) -> tuple[str, str] | None:
     return name[: -len(field) - 1], field
 
 
+def is_in_metadata_folder(name: str) -> bool:
+    """The webdataset library passes over all below a top folder such as `__meta__/`."""
+    folder, slash, _ = name.partition("/")
+    return bool(slash and _METADATA.fullmatch(folder))
+
+
 def read_samples(file: InputFile, options: ReadOptions) -> Iterator[Sample]:
     tar = TarReader(file.stream)
     groups = _Groups(options)
@@ -82,8 +88,8 @@ def _identity(key: str) -> str:
 
 def _may_lie_inside_another(member: Member) -> bool:
     """Links and the small files of a folder such as `__meta__/` do not part a sample."""
-    is_metadata = bool(_METADATA.fullmatch(member.name.partition("/")[0]))
-    return member.kind.endswith("link") or (is_metadata and member.size <= MOST_BYTES_ASIDE)
+    is_metadata = is_in_metadata_folder(member.name) and member.size <= MOST_BYTES_ASIDE
+    return member.kind.endswith("link") or is_metadata
 
 
 class _Draft:

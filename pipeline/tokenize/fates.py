@@ -11,6 +11,7 @@ from pipeline.execution.stats import ShardStats
 from pipeline.images.formats.reader import CODECS_ADVICE
 from pipeline.output.samples import bins_of
 from pipeline.output.table import SampleRow, SampleTable, best_score
+from pipeline.shards.webdataset import is_in_metadata_folder
 from pipeline.shards.write import fits_plain_header
 from pipeline.tokenize.prepared import LeftOut, Prepared
 
@@ -63,6 +64,7 @@ class Fates:
             several_pages=sample.several_pages,
             text_only=int(not shapes),
             long_names=int(not all(fits_plain_header(f"{sample.key}.{name}") for name in fields)),
+            metadata_folder=int(is_in_metadata_folder(sample.key)),
         )
         for error in sample.dropped.values():
             stats.counts.update(("dropped_images", f"dropped:{error.reason}"))
