@@ -31,10 +31,10 @@ from benchmarks.timing import print_table, rates_side_by_side
 from pipeline.errors import UsageError
 from pipeline.images.views import View, parse_views
 from pipeline.model.config import TokenizerConfig
-from pipeline.model.engine import Engine
 from pipeline.model.failures import cause_of
 from pipeline.model.generate import generate_checkpoint
 from pipeline.model.hardware import PRECISIONS, choose_device, is_native
+from pipeline.model.llada.engine import Engine
 from pipeline.model.source import locate_model
 from pipeline.tools.bench import (
     count_flops,

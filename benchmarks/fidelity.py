@@ -33,10 +33,10 @@ from pipeline.errors import ShardtokError
 from pipeline.images.decode import decode_image
 from pipeline.images.views import parse_views
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.engine import Engine, load_quantizer
 from pipeline.model.hardware import PRECISIONS, choose_device, device_name, is_native
+from pipeline.model.llada.engine import Engine, load_quantizer
+from pipeline.model.llada.quantizer import UNSETTLED
 from pipeline.model.patches import batches_within, cut_patches
-from pipeline.model.quantizer import UNSETTLED
 from pipeline.model.source import ModelSource, locate_model
 from pipeline.tools.demo.photographs import Photograph, load_photographs, write_shards
 from pipeline.tools.demo.steps import TRUNK

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.timing import print_table, rates_side_by_side
-from pipeline.model.attention import candidates, find_boundaries, working
-from pipeline.model.engine import Engine
+from pipeline.model.llada.attention import candidates, find_boundaries, working
+from pipeline.model.llada.engine import Engine
 from pipeline.tools.bench import repeated
 
 OPERATIONS = 1.5e14
@@ -18,7 +18,7 @@ OPERATIONS = 1.5e14
 
 
 def compare_linear(engine: Engine, rounds: int) -> None:
-    from pipeline.model.kernels.linear import add_linear, linear
+    from pipeline.model.llada.kernels.linear import add_linear, linear
 
     block, device, tokens = engine.encoder.blocks[0], engine.device, engine.token_budget
     rows = []

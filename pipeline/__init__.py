@@ -9,12 +9,12 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "CaptionTokenizer": "training.captions",
-    "ImagePreprocessor": "model.tokenizer",
-    "ImageTokenizer": "model.tokenizer",
+    "ImagePreprocessor": "model.llada.tokenizer",
+    "ImageTokenizer": "model.llada.tokenizer",
     "ImageTransform": "training.transforms",
     "Job": "job.options",
     "OpenVinoClip": "clip.openvino.model",

@@ -1,6 +1,7 @@
 """A program written against release 0.1.0 keeps working. Never write its fixture again."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -56,3 +57,8 @@ def test_every_json_key_and_exit_status_is_still_there(workplace):
         done = shardtok_here(*call.split(), "--json")
         assert done.returncode == released["exit_status"], (call, done.stderr)
         assert set(released["keys"]) - set(interface.json_keys(done.stdout)) == set(), call
+
+
+def test_type_checkers_see_every_public_name():
+    stub = Path(pipeline.__file__).with_suffix(".pyi").read_text()
+    assert sorted(re.findall(r" as (\w+)", stub)) == pipeline.__all__

@@ -31,7 +31,7 @@ PrecisionFlag = Annotated[str, typer.Option(metavar="TYPE", help=PRECISION_HELP)
 FolderFlag = Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder, or its URL.")]
 
 
-class Weights(StrEnum):
+class StoredPrecision(StrEnum):
     fp32 = "fp32"
     fp16 = "fp16"
     int8 = "int8"
@@ -155,8 +155,8 @@ def export(
     model: ModelFlag,
     to: FolderFlag,
     weights: Annotated[
-        Weights, typer.Option(help="int8 takes a quarter of the space, and is faster.")
-    ] = Weights.fp32,
+        StoredPrecision, typer.Option(help="int8 takes a quarter of the space, and is faster.")
+    ] = StoredPrecision.fp32,
     push_to_hub: Annotated[
         str | None, typer.Option(metavar="REPO", help="Also upload the folder to ORG/NAME.")
     ] = None,

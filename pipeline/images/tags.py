@@ -22,7 +22,7 @@ XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([0-9])')
 
 
 @dataclass(frozen=True)
-class Layout:
+class NumberLayout:
     """How a file writes numbers. BigTIFF has wider ones."""
 
     order: str
@@ -31,12 +31,12 @@ class Layout:
     entry: struct.Struct  # tag, type, count, and the value or a pointer to it
 
     @classmethod
-    def of(cls, data: bytes) -> Layout:
+    def of(cls, data: bytes) -> NumberLayout:
         return _LAYOUTS["<" if data.startswith(b"II") else ">", b"+" in data[2:4]]
 
 
 _LAYOUTS = {
-    (order, is_big): Layout(order, *(struct.Struct(order + code) for code in codes))
+    (order, is_big): NumberLayout(order, *(struct.Struct(order + code) for code in codes))
     for order in "<>"
     for is_big, codes in ((False, ("H", "I", "HHI4s")), (True, ("Q", "Q", "HHQ8s")))
 }
@@ -46,7 +46,7 @@ class Directory:
     """Raises `struct.error` for a place outside the file. Entries past its end are left out."""
 
     def __init__(self, data: bytes, offset: int) -> None:
-        self.data, self.offset, self.layout = data, offset, Layout.of(data)
+        self.data, self.offset, self.layout = data, offset, NumberLayout.of(data)
         (count,) = self.layout.count.unpack_from(data, min(offset, len(data)))
         self._start, size = offset + self.layout.count.size, self.layout.entry.size
         self.end = self._start + count * size
@@ -74,7 +74,7 @@ def orientation(exif: bytes | None, xmp: bytes | None = None) -> int:
     """EXIF's number for how the image is turned, or else XMP's. What is broken is ignored."""
     exif = (exif or b"").removeprefix(b"Exif\0\0").removeprefix(b"Exif\0\0")
     with suppress(struct.error):
-        pointer = Layout.of(exif).pointer
+        pointer = NumberLayout.of(exif).pointer
         directory = Directory(exif, pointer.unpack_from(exif, pointer.size)[0])
         if exif[:2] in (b"II", b"MM") and (found := directory.integers(Tag.Orientation)):
             return found[0]

@@ -15,8 +15,7 @@ import torch
 from pipeline.errors import DeviceError, ShardError, UsageError
 from pipeline.model import hardware
 from pipeline.model.failures import cause_of, is_out_of_memory
-from pipeline.model.quantizer import NOT_FINITE
-from pipeline.model.spec import Encoded
+from pipeline.model.spec import NOT_FINITE, Encoded
 from pipeline.model.streams import CudaStreams, HostStreams
 
 log = logging.getLogger(__name__)
@@ -28,7 +27,7 @@ _FREQUENT_SHARE = 0.01
 _FEW_IMAGES = 4
 
 
-class Runner(ABC, Generic[Network]):
+class DeviceRunner(ABC, Generic[Network]):
     """Safe for several threads. A subclass sets `encoder` to the network in `precision`."""
 
     encoder: Network

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pipeline.model import hardware
 from pipeline.model.patches import grid_of
-from pipeline.model.runner import Runner
+from pipeline.model.runner import DeviceRunner
 from pipeline.model.spec import Encoded, EncoderSpec, LoadOptions
 from pipeline.model.torch_resources import use_resources
 from pipeline.resources import Resources
@@ -44,7 +44,7 @@ def open_shaped(
         yield runner
 
 
-class ShapedRunner(Runner[Encode]):
+class ShapedRunner(DeviceRunner[Encode]):
     def __init__(
         self, load: Load, patch_size: int, device: torch.device, precision: str, token_budget: int
     ) -> None:

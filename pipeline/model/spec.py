@@ -13,6 +13,9 @@ from pipeline.resources import Resources
 if TYPE_CHECKING:
     import numpy as np
 
+NOT_FINITE = -1
+"""In place of an id whose features overflowed. It is never stored."""
+
 
 @dataclass(frozen=True)
 class LoadOptions:

@@ -22,10 +22,10 @@ from pipeline.images.resize import resize_in_use
 from pipeline.images.views import View, parse_views
 from pipeline.job.tools import BenchOptions
 from pipeline.model.config import TokenizerConfig
-from pipeline.model.engine import Engine
 from pipeline.model.generate import generate_checkpoint
 from pipeline.model.hardware import choose_device
-from pipeline.model.linear import arrange, linear
+from pipeline.model.llada.engine import Engine
+from pipeline.model.llada.linear import arrange, linear
 from pipeline.model.patches import batches_within, grid_of
 from pipeline.model.source import locate_model
 

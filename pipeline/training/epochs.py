@@ -56,7 +56,7 @@ def make_order(*, rank: int | None, world_size: int | None, seed: int, **setting
 
 
 @dataclass(frozen=True)
-class Turn:
+class ReaderPart:
     """One loader worker's part of one epoch."""
 
     worker: int
@@ -86,7 +86,7 @@ class EpochDataset(IterableDataset[Any]):
             if isinstance(value, torch.Tensor):
                 value.share_memory_()
 
-    def _read(self, turn: Turn) -> Iterator[Any]:
+    def _read(self, turn: ReaderPart) -> Iterator[Any]:
         raise NotImplementedError
 
     def _accept_changes(self, changed: Sequence[str]) -> None:
@@ -123,9 +123,9 @@ class EpochDataset(IterableDataset[Any]):
         self._enter(SavedState(epoch, shards, cursors, workers))
         return chain.from_iterable([self._read(self._turn(cursor)) for cursor in cursors])
 
-    def _turn(self, cursor: Cursor) -> Turn:
+    def _turn(self, cursor: Cursor) -> ReaderPart:
         order, epoch, worker = self._order, self._state.epoch, cursor.settings["worker"]
-        return Turn(
+        return ReaderPart(
             worker,
             cursor.settings["num_workers"],
             self._state.shards,

@@ -20,7 +20,7 @@ from pipeline.errors import SampleError, UsageError
 from pipeline.images.decode import decode_image
 from pipeline.storage import Storage
 from pipeline.training.captions import CaptionTokenizer
-from pipeline.training.epochs import MAX_WORKERS, EpochDataset, Turn, make_order
+from pipeline.training.epochs import MAX_WORKERS, EpochDataset, ReaderPart, make_order
 from pipeline.training.pairing import SKIP_REASONS, Pairing, RawPair
 from pipeline.training.ranks import agree
 from pipeline.training.rounds import InputShard, Rounds, list_inputs
@@ -109,7 +109,7 @@ class PairDataset(EpochDataset):
         total = self._order.samples_per_epoch or 0
         return self._order.share(total - total % self._order.world_size)
 
-    def _read(self, turn: Turn) -> Iterator[Pair]:
+    def _read(self, turn: ReaderPart) -> Iterator[Pair]:
         pairs = self._make_up(turn) if self._synthetic else self._prepare(turn)
         sizes: Iterator[int] = repeat(self._order.batch_size or 1)
         if self._order.samples_per_epoch:
@@ -120,12 +120,12 @@ class PairDataset(EpochDataset):
             turn.cursor.done += len(batch)
             yield batch[0] if self._order.batch_size is None else tuple(default_collate(batch))
 
-    def _make_up(self, turn: Turn) -> Iterator[Pair]:
+    def _make_up(self, turn: ReaderPart) -> Iterator[Pair]:
         like = _seeded(self._transform, Image.new("RGB", (224, 224)), seed=0)
         for image, caption in _synthetic_pairs(like, turn.own_seed, turn.cursor.done):
             yield image, self._tokenizer([caption])[0]
 
-    def _prepare(self, turn: Turn) -> Iterator[Pair]:
+    def _prepare(self, turn: ReaderPart) -> Iterator[Pair]:
         decode = lru_cache(maxsize=1)(decode_image)  # unshuffled, an image's pairs are adjacent
         cursor, empty_rounds = turn.cursor, 0
         for pairs in self._rounds.read(turn):

@@ -19,7 +19,7 @@ from pipeline.shards.formats import read_samples
 from pipeline.shards.naming import is_excluded, source_of
 from pipeline.shards.sample import InputFile, ReadOptions
 from pipeline.storage import Storage, redact
-from pipeline.training.epochs import Order, Turn
+from pipeline.training.epochs import Order, ReaderPart
 from pipeline.training.pairing import Pairing, RawPair
 from pipeline.training.shuffling import derive_seed, shuffle_windows
 
@@ -47,7 +47,7 @@ def list_inputs(storage: Storage, specs: Sequence[str], exclude: Sequence[str]) 
     raise UsageError(f"Every shard of {redact(specs[0])} is unfinished or excluded.")
 
 
-class Mark(NamedTuple):
+class RoundPosition(NamedTuple):
     """Where a pair lies in its round."""
 
     before: int = 0  # pairs before it in the round
@@ -78,7 +78,7 @@ class Rounds:
     pairing: Pairing
     order: Order
 
-    def read(self, turn: Turn) -> Iterator[Iterator[RawPair]]:
+    def read(self, turn: ReaderPart) -> Iterator[Iterator[RawPair]]:
         """Round after round, from the turn's cursor on, which it moves."""
         shards = [shard for shard in self.shards if shard.name in turn.shards]
         if self.order.shuffle:
@@ -92,9 +92,9 @@ class Rounds:
             )
             cursor.round, cursor.taken, cursor.mark = cursor.round + 1, 0, ()
 
-    def _round(self, partition: Partition, turn: Turn) -> Iterator[RawPair]:
+    def _round(self, partition: Partition, turn: ReaderPart) -> Iterator[RawPair]:
         cursor, window = turn.cursor, self.order.window
-        mark = Mark(*cursor.mark)
+        mark = RoundPosition(*cursor.mark)
         # The mark is one window behind if the last pair taken ended its window.
         behind = cursor.taken // window * window - mark.before
         pairs = islice(self._read_partition(partition, mark), behind, None)
@@ -103,12 +103,14 @@ class Rounds:
             cursor.taken, cursor.mark = cursor.taken + 1, tuple(first)
             yield pair
 
-    def _read_partition(self, partition: Partition, start: Mark) -> Iterator[tuple[Mark, RawPair]]:
+    def _read_partition(
+        self, partition: Partition, start: RoundPosition
+    ) -> Iterator[tuple[RoundPosition, RawPair]]:
         before = count(start.before)
         for place in range(start.place, len(partition.shards)):
             pairs = enumerate(self._read_shard(partition.shards[place], partition))
             for index, pair in islice(pairs, start.pair if place == start.place else 0, None):
-                yield Mark(next(before), place, index), pair
+                yield RoundPosition(next(before), place, index), pair
 
     def _read_shard(self, shard: InputShard, partition: Partition) -> Iterator[RawPair]:
         try:

@@ -15,7 +15,7 @@ from pipeline.output.packed import PackedVocabulary
 from pipeline.threads import in_parallel
 from pipeline.training.batching import Decoded, collate
 from pipeline.training.decoding import SampleDecoder
-from pipeline.training.epochs import EpochDataset, Turn, make_order
+from pipeline.training.epochs import EpochDataset, ReaderPart, make_order
 from pipeline.training.fetching import TokenShards
 from pipeline.training.places import MARK_DIGITS, Place, Places
 from pipeline.training.schedule import (
@@ -116,7 +116,7 @@ class TokenDataset(EpochDataset):
         if not self._allow_changed_shards:
             raise self._refusal(changed, "Pass allow_changed_shards=True to finish the epoch")
 
-    def _read(self, turn: Turn) -> Iterator[dict[str, Any]]:
+    def _read(self, turn: ReaderPart) -> Iterator[dict[str, Any]]:
         places = Places(self._shards, turn.shards)
         if not self._order.by_shape:
             return self._in_order(turn, places)
@@ -125,7 +125,7 @@ class TokenDataset(EpochDataset):
             turn.cursor.batches_left = self._batches_on_every_rank(turn, sum(places.counts))
         return map(collate, self._by_shape(turn, places))
 
-    def _in_order(self, turn: Turn, places: Places) -> Iterator[dict[str, Any]]:
+    def _in_order(self, turn: ReaderPart, places: Places) -> Iterator[dict[str, Any]]:
         order, cursor = self._order, turn.cursor
         share = order.share(sum(places.counts)).of_worker(turn.worker, turn.workers)
         coming, spare = self._shuffled(turn, places, share, cursor.done), self._spare(turn)
@@ -137,7 +137,7 @@ class TokenDataset(EpochDataset):
             if batch:
                 yield batch[0].single() if order.batch_size is None else collate(batch)
 
-    def _by_shape(self, turn: Turn, places: Places) -> Iterator[list[Decoded]]:
+    def _by_shape(self, turn: ReaderPart, places: Places) -> Iterator[list[Decoded]]:
         order, cursor = self._order, turn.cursor
         share = self._even_share(turn, sum(places.counts), order.rank)
         spans = (Span(shard, number, number + 1) for shard, number in cursor.held)
@@ -155,11 +155,11 @@ class TokenDataset(EpochDataset):
         else:
             yield from batcher.all_batches(coming, share.samples, self._spare(turn))
 
-    def _even_share(self, turn: Turn, total: int, rank: int) -> Share:
+    def _even_share(self, turn: ReaderPart, total: int, rank: int) -> Share:
         share = rank_share(total, rank, self._order.world_size, batch_size=None, drop_last=False)
         return share.of_worker(turn.worker, turn.workers)
 
-    def _batches_on_every_rank(self, turn: Turn, total: int) -> int:
+    def _batches_on_every_rank(self, turn: ReaderPart, total: int) -> int:
         order, size = self._order, self._order.batch_size or 1
         # One more, for samples without an image.
         shapes = len(frozenset().union(*{self._shapes[name] for name in turn.shards})) + 1
@@ -173,7 +173,9 @@ class TokenDataset(EpochDataset):
             f"a batch of {size}. Use smaller batches or fewer workers, or leave drop_last out."
         )
 
-    def _shuffled(self, turn: Turn, places: Places, share: Share, taken: int) -> Iterator[Place]:
+    def _shuffled(
+        self, turn: ReaderPart, places: Places, share: Share, taken: int
+    ) -> Iterator[Place]:
         """A worker's share in its final order, after the first `taken`."""
         order, counts, seed = self._order, places.counts, turn.epoch_seed
         if taken >= share.samples:
@@ -189,7 +191,7 @@ class TokenDataset(EpochDataset):
         for _, place in shuffle_windows(read, order.window, turn.own_seed, taken):
             yield place
 
-    def _spare(self, turn: Turn) -> Iterator[Decoded]:
+    def _spare(self, turn: ReaderPart) -> Iterator[Decoded]:
         """Random samples, which keep ranks in step where removed ones have left a batch empty."""
         places = Places(self._shards, self._listed_shards())
         for number in count(turn.cursor.done):
@@ -198,7 +200,7 @@ class TokenDataset(EpochDataset):
             for each in self._decode(turn, places, places.read(spans, self._shards.read_short)):
                 yield each.sample
 
-    def _decode(self, turn: Turn, places: Places, read: Iterator[Place]) -> Iterator[Waiting]:
+    def _decode(self, turn: ReaderPart, places: Places, read: Iterator[Place]) -> Iterator[Waiting]:
         for shard, number, sample in read:
             if sample is not None:
                 decoded = self._decoder.decode(places.names[shard], sample, turn.epoch_seed)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from pipeline import Job, run
 from pipeline.errors import UsageError
-from pipeline.model.engine import Engine
+from pipeline.model.llada.engine import Engine
 from pipeline.tokenize.worker import TokenizeWorker
 from tests.support.clip import WORDS, by_transformers, filtered_samples
 from tests.support.commands import shardtok

@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 
 from pipeline import ImageTokenizer
-from pipeline.model.attention import SDPA, candidates, find_boundaries
-from pipeline.model.fused import FASTER_ON
+from pipeline.model.llada.attention import SDPA, candidates, find_boundaries
+from pipeline.model.llada.fused import FASTER_ON
+from pipeline.model.llada.quantizer import UNSETTLED
 from pipeline.model.patches import cut_patches
-from pipeline.model.quantizer import UNSETTLED
 from tests.support.checkpoints import (
     REFERENCE_MODEL,
     engine_for,

@@ -73,7 +73,7 @@ def test_a_worker_gets_the_pinned_commit_and_checks_its_digest(hub, model, tmp_p
     ask(hub, f"result = pickle.dump(locate_model('org/name'), open({pinned!r}, 'wb'))")
     generate_checkpoint(model, seed=1)
     assert hub.publish("org/name", model) != hub.commit
-    script = f"""from pipeline.model.engine import Engine
+    script = f"""from pipeline.model.llada.engine import Engine
     source = pickle.load(open({pinned!r}, "rb"))
     Engine(source, digest={hub.digest!r})
     print("loaded", file=open({pinned!r}, "w"))

@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pipeline.errors import UsageError
-from pipeline.model.engine import Engine
 from pipeline.model.generate import generate_checkpoint
+from pipeline.model.llada.engine import Engine
 from pipeline.model.source import locate_model
 from pipeline.storage import Storage
 from tests.support.checkpoints import (

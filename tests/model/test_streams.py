@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline.model.engine import load_quantizer
+from pipeline.model.llada.engine import load_quantizer
 from pipeline.model.streams import CudaStreams
 from tests.support.checkpoints import engine_for, flat, noise_images
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.torch import load_file, save_file
 
-from pipeline.model.engine import Engine
+from pipeline.model.llada.engine import Engine
 from pipeline.model.source import locate_model
 
 MIXED_GRIDS = [(3, 5), (1, 1), (4, 4), (2, 8), (12, 9), (1, 7), (3, 5)]

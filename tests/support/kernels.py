@@ -6,8 +6,8 @@ from itertools import product
 import torch
 import torch.nn.functional as F
 
-from pipeline.model.attention import SDPA, TRITON, find_boundaries
-from pipeline.model.kernels import linear, norm
+from pipeline.model.llada.attention import SDPA, TRITON, find_boundaries
+from pipeline.model.llada.kernels import linear, norm
 from tests.support.checkpoints import engine_for, flat, noise_images
 
 

@@ -175,6 +175,6 @@ def test_a_family_runs_on_ray_from_s3_and_survives_a_kill(family, ray_address, s
 
 def test_fused_reaches_the_engine(mixed, tiny_model, monkeypatch):
     fused = []
-    monkeypatch.setattr("pipeline.model.engine.fuse", fused.append)
+    monkeypatch.setattr("pipeline.model.llada.engine.fuse", fused.append)
     tokenize(mixed, tiny_model, view="exact", fused=True)
     assert len(fused) == 1

@@ -20,7 +20,7 @@ from pipeline.derive.pack.chat_template import ChatTemplate
 from pipeline.derive.pack.conversation import Turn, read_turns
 from pipeline.derive.pack.document import numbered_grids
 from pipeline.derive.pack.layout import find_value
-from pipeline.derive.pack.sequences import IMAGE, TEXT, Span
+from pipeline.derive.pack.sequences import IMAGE, TEXT, IdRun
 from pipeline.derive.pack.tokenizer import CHAT_TEMPLATE, TokenizerFiles
 from pipeline.derive.pack.vocabulary import Vocabulary
 from pipeline.errors import SampleError, UsageError
@@ -107,7 +107,7 @@ class Chat:
         tail = self._try(turns).partition(word)[2].strip()
         return tail[: token.end()] if (token := self._is_special.search(tail)) else tail
 
-    def spans(self, fields: Mapping[str, bytes]) -> list[Span]:
+    def spans(self, fields: Mapping[str, bytes]) -> list[IdRun]:
         grids = numbered_grids(fields)
         turns = read_turns(find_value(fields, self._path), len(grids), self._path)
         if len(turns) > MAX_TURNS:
@@ -241,7 +241,7 @@ class Chat:
 
     def _with_images(
         self, ids: list[int], loss: list[bool], images: Sequence[tuple[str, np.ndarray]]
-    ) -> Iterator[Span]:
+    ) -> Iterator[IdRun]:
         start = 0
         for grid, image in images:
             place = ids.index(_NO_ID, start)
@@ -249,7 +249,7 @@ class Chat:
             around = ids[max(start, place - 1) : place + 2]
             framed = around == [image[0], _NO_ID, image[-1]] and self._image_token is not None
             yield from _text_spans(ids[start : place - framed], loss[start : place - framed])
-            yield Span(image, IMAGE, loss[place], grid)
+            yield IdRun(image, IMAGE, loss[place], grid)
             start = place + 1 + framed
         yield from _text_spans(ids[start:], loss[start:])
 
@@ -265,9 +265,9 @@ def _overlaps(offsets: Sequence[tuple[int, int]], edges: Sequence[tuple[int, int
     return inside.tolist()
 
 
-def _text_spans(ids: Sequence[int], loss: Sequence[bool]) -> Iterator[Span]:
+def _text_spans(ids: Sequence[int], loss: Sequence[bool]) -> Iterator[IdRun]:
     start = 0
     for has_loss, run in groupby(loss):
         end = start + len(list(run))
-        yield Span(np.array(ids[start:end], np.uint32), TEXT, has_loss)
+        yield IdRun(np.array(ids[start:end], np.uint32), TEXT, has_loss)
         start = end

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.derive.pack.layout import find_value
-from pipeline.derive.pack.sequences import IMAGE, TEXT, Span
+from pipeline.derive.pack.sequences import IMAGE, TEXT, IdRun
 from pipeline.derive.pack.vocabulary import Vocabulary
 from pipeline.errors import SampleError
 from pipeline.output.codec import grid_names, read_array
@@ -38,7 +38,7 @@ class Document:
     images: str
     vocabulary: Vocabulary
 
-    def spans(self, fields: Mapping[str, bytes]) -> list[Span]:
+    def spans(self, fields: Mapping[str, bytes]) -> list[IdRun]:
         entries, grids = self._entries(fields), numbered_grids(fields)
         if (places := entries.count(None)) != len(grids):
             raise image_mismatch(places, len(grids), self.texts)
@@ -46,10 +46,10 @@ class Document:
         for text in entries:
             if text is None:
                 ids = self.vocabulary.image(read_array(fields, grid := next(unplaced)))
-                spans.append(Span(ids, IMAGE, loss=True, grid=grid))
+                spans.append(IdRun(ids, IMAGE, loss=True, grid=grid))
             else:
                 ids = np.concatenate(list(self.vocabulary.text_in_chunks(text)))
-                spans.append(Span(ids, TEXT, loss=True))
+                spans.append(IdRun(ids, TEXT, loss=True))
         return spans
 
     def _entries(self, fields: Mapping[str, bytes]) -> list[str | None]:

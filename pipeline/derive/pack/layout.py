@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from string import Formatter
 from typing import Any
 
-from pipeline.derive.pack.sequences import Span
+from pipeline.derive.pack.sequences import IdRun
 from pipeline.derive.pack.vocabulary import Vocabulary
 from pipeline.errors import SampleError, UsageError
 from pipeline.output.codec import GRID, grid_name, grid_names, read_array
@@ -53,17 +53,17 @@ class Layout:
     vocabulary: Vocabulary
     length: int
 
-    def spans(self, fields: Mapping[str, bytes]) -> list[Span]:
+    def spans(self, fields: Mapping[str, bytes]) -> list[IdRun]:
         return [self._span(fields, part, number) for number, part in enumerate(self.parts, 1)]
 
-    def _span(self, fields: Mapping[str, bytes], part: Part, number: int) -> Span:
+    def _span(self, fields: Mapping[str, bytes], part: Part, number: int) -> IdRun:
         if part.literal:
-            return Span(self.vocabulary.markup(part.text), number)
+            return IdRun(self.vocabulary.markup(part.text), number)
         if grid := _find_grid(fields, part.text):
-            return Span(self.vocabulary.image(read_array(fields, grid)), number, grid=grid)
+            return IdRun(self.vocabulary.image(read_array(fields, grid)), number, grid=grid)
         text = _text(fields, part.text)
         self.vocabulary.refuse_long_text(text, self.length)
-        return Span(self.vocabulary.text(text), number)
+        return IdRun(self.vocabulary.text(text), number)
 
 
 def _text(fields: Mapping[str, bytes], name: str) -> str:

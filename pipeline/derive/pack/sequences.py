@@ -15,7 +15,7 @@ TEXT, IMAGE = 1, 2
 
 
 @dataclass(frozen=True)
-class Span:
+class IdRun:
     """Consecutive ids that belong to one part."""
 
     ids: np.ndarray
@@ -29,7 +29,7 @@ class Span:
 class LaidOutSample:
     shard: str
     key: str
-    spans: Sequence[Span]
+    spans: Sequence[IdRun]
     piece: int | None = None
     """For a document that was split: this piece's number, from 0."""
 
@@ -59,9 +59,9 @@ def group_samples(samples: Sequence[LaidOutSample], length: int) -> list[list[La
     return [[segments[index] for index in indexes] for indexes in bins]
 
 
-def _split(spans: Sequence[Span], room: int, length: int) -> Iterator[list[Span]]:
+def _split(spans: Sequence[IdRun], room: int, length: int) -> Iterator[list[IdRun]]:
     """The first piece may fill `room`. Only a text that no sequence could hold is cut inside."""
-    piece: list[Span] = []
+    piece: list[IdRun] = []
     for span in spans:
         is_cut = len(span.ids) > length
         while len(span.ids) > room:

@@ -16,7 +16,7 @@ from pipeline.model.failures import cause_of
 from pipeline.model.hardware import choose_device
 from pipeline.model.library.weights import mismatch
 from pipeline.model.patches import Normalizer
-from pipeline.model.quantizer import NOT_FINITE
+from pipeline.model.spec import NOT_FINITE
 from pipeline.wording import some
 
 if TYPE_CHECKING:

@@ -61,7 +61,7 @@ class LladaSpec:
 
     @contextmanager
     def load(self, resources: Resources, options: LoadOptions) -> Iterator[ImageEncoder]:
-        from pipeline.model.engine import Engine
+        from pipeline.model.llada.engine import Engine
         from pipeline.model.torch_resources import use_resources
 
         with use_resources(resources) as device:

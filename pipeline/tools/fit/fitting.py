@@ -23,8 +23,8 @@ from pipeline.images.views import View, parse_views
 from pipeline.job.tools import FitOptions
 from pipeline.model.checkpoint import save_checkpoint
 from pipeline.model.config import QUANTIZER_PREFIX
-from pipeline.model.encoder import Encoder
 from pipeline.model.hardware import choose_device, default_token_budget
+from pipeline.model.llada.encoder import Encoder
 from pipeline.model.patches import Normalizer, batches_within, cut_patches
 from pipeline.model.source import SUBFOLDER
 from pipeline.shards.discover import find_inputs

@@ -25,7 +25,7 @@ from pipeline.tokenize.facts import ImageFacts
 from pipeline.tokenize.members import ImageField, MemberRules
 from pipeline.tokenize.preprocess import image_limits
 from pipeline.tokenize.reuse import image_id, rule_of
-from pipeline.tools.plan.earlier import Earlier
+from pipeline.tools.plan.earlier import EarlierShard
 from pipeline.tools.plan.headers import BLOCK, MOST_READ, FieldHead
 
 ENLARGED = 1.25
@@ -46,7 +46,7 @@ class CostModel:
         spec: EncoderSpec,
         selection: Selection | None = None,
         removals: Removals | None = None,
-        earlier: Callable[[Shard], Earlier] | None = None,
+        earlier: Callable[[Shard], EarlierShard] | None = None,
         passing: float = 1.0,
     ) -> None:
         """`passing` is the share that the CLIP filter keeps, of samples with no stored score."""
@@ -95,7 +95,7 @@ class CostModel:
             return {"skipped": 1}
         return {"filtered": 1 - share, **{name: share * n for name, n in written.items()}}
 
-    def _written(self, facts: _HeaderFacts, earlier: Earlier | None) -> Cost:
+    def _written(self, facts: _HeaderFacts, earlier: EarlierShard | None) -> Cost:
         plan, sums = self._rules.members_of(facts.sample), Counter(samples=1)
         members = [facts.heads[name].size for name in plan.copied]
         for image in plan.images:
@@ -121,7 +121,7 @@ class CostModel:
         sums["output_bytes"] = sum(BLOCK + size + -size % BLOCK for size in members)
         return sums
 
-    def _passing_share(self, facts: _HeaderFacts, earlier: Earlier | None) -> float:
+    def _passing_share(self, facts: _HeaderFacts, earlier: EarlierShard | None) -> float:
         """The chance that --min-clip-score keeps the sample. A stored score settles it."""
         if (threshold := self._job.min_clip_score) is None or not facts.images:
             return 1

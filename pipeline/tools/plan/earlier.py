@@ -19,7 +19,7 @@ MOST_HASHED_BYTES = 32 << 20
 
 
 @dataclass
-class Earlier:
+class EarlierShard:
     views: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     """By `image_id`, the rules of the views under which an image has ids."""
     scores: dict[tuple[str, str | None], float] = field(default_factory=dict)
@@ -43,8 +43,8 @@ class Earlier:
 
 def read_earlier(
     task: Task, outputs: Sequence[OutputState], allow_truncated: bool, shard: Shard
-) -> Earlier:
-    earlier, recipe = Earlier(), task.manifest.recipe
+) -> EarlierShard:
+    earlier, recipe = EarlierShard(), task.manifest.recipe
     for state in outputs:
         receipt = state.receipt(shard.name) if shard.name in state.ledger.done else None
         if not receipt or (receipt.settings.get("allow_truncated") and not allow_truncated):

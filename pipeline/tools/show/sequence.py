@@ -26,21 +26,21 @@ LEAST_ROWS = 3
 
 
 @dataclass(frozen=True)
-class Span:
+class TextRun:
     text: str
     loss: bool | None
     """None in a pack without a loss mask."""
 
 
 @dataclass(frozen=True)
-class Segment:
+class SampleText:
     """One sample's stretch of a sequence."""
 
     shard: str
     key: str
     start: int
     length: int
-    spans: Sequence[Span]
+    spans: Sequence[TextRun]
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class ShownSequence:
     length: int
     padding: int
     loss_tokens: int | None
-    samples: Sequence[Segment]
+    samples: Sequence[SampleText]
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,12 @@ class Detokenizer:
             start, length = source["start"], source["length"]
             stretch = slice(start, start + length)
             if mask is None:
-                spans = [Span(self.text(ids[stretch]), None)]
+                spans = [TextRun(self.text(ids[stretch]), None)]
             else:
-                spans = [Span(self.text(run), on) for on, run in _runs(ids[stretch], mask[stretch])]
-            segments.append(Segment(source["shard"], source["key"], start, length, spans))
+                spans = [
+                    TextRun(self.text(run), on) for on, run in _runs(ids[stretch], mask[stretch])
+                ]
+            segments.append(SampleText(source["shard"], source["key"], start, length, spans))
         padding = len(ids) - sum(segment.length for segment in segments)
         loss_tokens = None if mask is None else int(mask.sum())
         return ShownSequence(shard, key, len(ids), padding, loss_tokens, segments)

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import TokenDataset
-from pipeline.derive.pack.sequences import LaidOutSample, Span, group_samples
+from pipeline.derive.pack.sequences import IdRun, LaidOutSample, group_samples
 from tests.support.commands import shardtok_here
 from tests.support.packing import packed_samples, sample_of, sequences_in, unpack
 from tests.support.training import random_grid, write_text_tokenizer
@@ -70,7 +70,9 @@ def test_a_document_that_does_not_fit_its_images_is_skipped(tmp_path, pack_sampl
 @given(st.lists(st.lists(st.integers(1, 45), min_size=1, max_size=6), max_size=12))
 def test_grouping_keeps_every_id_once_and_in_order(documents):
     samples = [
-        LaidOutSample("a.tar", str(key), [Span(np.arange(n), part) for part, n in enumerate(sizes)])
+        LaidOutSample(
+            "a.tar", str(key), [IdRun(np.arange(n), part) for part, n in enumerate(sizes)]
+        )
         for key, sizes in enumerate(documents)
     ]
     found = {sample.key: [] for sample in samples}

@@ -3,7 +3,7 @@ import pytest
 
 import pipeline
 from pipeline.output.codec import PackedSequence
-from pipeline.tools.show.sequence import Detokenizer, Span
+from pipeline.tools.show.sequence import Detokenizer, TextRun
 from tests.support.commands import shardtok_here
 from tests.support.packing import sample_of, write_chat_tokenizer
 from tests.support.showing import CAPTION, show
@@ -62,7 +62,7 @@ def test_the_loss_splits_the_text_and_marked_rows_are_written_once():
     sequence = PackedSequence(ids, ids, ids, sources, np.isin(np.arange(30), [26, 27, 28]))
     shown = Detokenizer(np.array([900]), tokenizer).show("a.tar", "000000", sequence)
     rows = "[3 × 5 image tokens, each row followed by <eos>][5 image tokens]<eos>"
-    assert shown.samples[0].spans == [Span(f"{rows}Q?", False), Span("A.<777>", True)]
+    assert shown.samples[0].spans == [TextRun(f"{rows}Q?", False), TextRun("A.<777>", True)]
     assert (shown.padding, shown.loss_tokens) == (1, 3)
 
 

@@ -111,7 +111,7 @@ def _sdpa_cudnn(qkv: Tensor, bounds: Boundaries) -> Tensor:
 
 
 def _triton(qkv: Tensor, bounds: Boundaries) -> Tensor:
-    from pipeline.model.kernels.attention import attend
+    from pipeline.model.llada.kernels.attention import attend
 
     return attend(qkv, bounds.offsets, bounds.longest)
 

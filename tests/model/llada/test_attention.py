@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from pipeline.errors import UsageError
-from pipeline.model import attention
-from pipeline.model.attention import (
+from pipeline.model.llada import attention
+from pipeline.model.llada.attention import (
     FLASH_2,
     FLASH_3,
     SDPA,

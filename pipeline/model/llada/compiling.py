@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.model.encoder import Block, Encoder, Half
 from pipeline.model.failures import cause_of, is_out_of_memory
+from pipeline.model.llada.encoder import Block, Encoder, Half
 from pipeline.model.torch_private import mark_rows_dynamic
 
 log = logging.getLogger(__name__)

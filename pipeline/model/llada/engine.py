@@ -13,20 +13,20 @@ from torch import Tensor
 
 from pipeline.model import hardware
 from pipeline.model.checkpoint import Checkpoint, open_checkpoint
-from pipeline.model.compiling import CompiledHalves
 from pipeline.model.config import QUANTIZER_PREFIX
-from pipeline.model.encoder import Encoder
-from pipeline.model.fused import fuse, is_faster
+from pipeline.model.llada.compiling import CompiledHalves
+from pipeline.model.llada.encoder import Encoder
+from pipeline.model.llada.fused import fuse, is_faster
+from pipeline.model.llada.quantizer import Quantizer
 from pipeline.model.patches import Normalizer, cut_patches
-from pipeline.model.quantizer import Quantizer
-from pipeline.model.runner import Runner
+from pipeline.model.runner import DeviceRunner
 from pipeline.model.source import ModelSource
 from pipeline.model.spec import Encoded
 
 log = logging.getLogger(__name__)
 
 
-class Engine(Runner[Encoder]):
+class Engine(DeviceRunner[Encoder]):
     """Safe for several threads. It changes none of PyTorch's global settings."""
 
     def __init__(

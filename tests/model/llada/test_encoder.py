@@ -6,8 +6,8 @@ from PIL import Image
 from benchmarks.baseline import Baseline
 from pipeline import ImageTokenizer
 from pipeline.model.config import ACTIVATIONS, CLIP_MEAN, CLIP_STD, Normalization
-from pipeline.model.encoder import Encoder, PositionTables
 from pipeline.model.generate import TINY, generate_checkpoint
+from pipeline.model.llada.encoder import Encoder, PositionTables
 from tests.support.checkpoints import (
     MIXED_GRIDS,
     REFERENCE_MODEL,

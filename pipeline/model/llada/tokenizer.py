@@ -14,11 +14,11 @@ from torch import Tensor
 
 from pipeline.errors import UsageError
 from pipeline.model.config import PREPROCESSOR_FILE, Normalization, parse_preprocessor
-from pipeline.model.engine import Engine
 from pipeline.model.hardware import PRECISIONS
+from pipeline.model.llada.engine import Engine
 from pipeline.model.patches import Normalizer, batches_within, cut_patches
-from pipeline.model.quantizer import NOT_FINITE
 from pipeline.model.source import DEFAULT_MODEL, locate_model, open_model_folder
+from pipeline.model.spec import NOT_FINITE
 from pipeline.storage.folders import read_json
 
 

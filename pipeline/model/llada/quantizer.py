@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.model.linear import arrange, linear
+from pipeline.model.llada.linear import arrange, linear
+from pipeline.model.spec import NOT_FINITE
 
-NOT_FINITE = -1
 UNSETTLED = -2
 
 _CHUNK_TOKENS = 4096

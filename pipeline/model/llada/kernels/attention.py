@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 @dataclass(frozen=True)
-class Tiling:
+class AttentionTiling:
     queries: int
     keys: int
     warps: int
@@ -22,10 +22,12 @@ class Tiling:
     """A limit for each thread, so that two programs share a multiprocessor."""
 
 
-HOPPER = Tiling(128, 64, warps=8, stages=3, registers=128)
+HOPPER = AttentionTiling(128, 64, warps=8, stages=3, registers=128)
 
 
-def attend(qkv: Tensor, offsets: Tensor, longest: int, tiling: Tiling | None = None) -> Tensor:
+def attend(
+    qkv: Tensor, offsets: Tensor, longest: int, tiling: AttentionTiling | None = None
+) -> Tensor:
     """[tokens, heads, dim] from [tokens, 3, heads, dim]. `offsets` are the images' bounds."""
     tiling = tiling or HOPPER
     tokens, _, heads, dim = qkv.shape

@@ -65,7 +65,7 @@ def assert_fits(tmp_path, monkeypatch):
 def test_the_linear_kernel_compiles_without_spills(
     assert_fits, capability, epilogue, outputs, inputs
 ):
-    from pipeline.model.kernels import linear
+    from pipeline.model.llada.kernels import linear
 
     tiling = linear.choose_tiling(capability // 10, epilogue)
     types = [
@@ -83,7 +83,7 @@ def test_the_linear_kernel_compiles_without_spills(
 
 
 def test_the_attention_kernel_compiles_without_spills(assert_fits):
-    from pipeline.model.kernels.attention import HOPPER, attention_kernel
+    from pipeline.model.llada.kernels.attention import HOPPER, attention_kernel
 
     blocks = [(height, width) for height in (HOPPER.queries, HOPPER.keys) for width in (64, 32)]
     types = [f"tensordesc<fp16{list(block)}>" for block in blocks] + ["*fp16", "*i32", "fp32"]

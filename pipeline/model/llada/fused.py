@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from pipeline.model.failures import cause_of, is_out_of_memory
-from pipeline.model.linear import ACTIVATIONS
+from pipeline.model.llada.linear import ACTIVATIONS
 
 if TYPE_CHECKING:
-    from pipeline.model.encoder import Block, Encoder
+    from pipeline.model.llada.encoder import Block, Encoder
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class FusedLayers:
     """Each method adds its layers' result to the residual stream `x`, in place."""
 
     def __init__(self, encoder: Encoder) -> None:
-        from pipeline.model.kernels import linear, norm
+        from pipeline.model.llada.kernels import linear, norm
 
         if encoder.dtype == torch.float32:
             raise ValueError("they are for fp16 and bf16")

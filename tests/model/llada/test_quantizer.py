@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pipeline.model.quantizer import NOT_FINITE, UNSETTLED, Quantizer
+from pipeline.model.llada.quantizer import NOT_FINITE, UNSETTLED, Quantizer
 
 both_ways = pytest.mark.parametrize("shortlist", [False, True], ids=["float32", "fp16-shortlist"])
 

@@ -15,11 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.model.attention import Boundaries, choose_attention, find_boundaries
 from pipeline.model.config import ENCODER_PREFIX, TokenizerConfig
-from pipeline.model.fused import FusedLayers
 from pipeline.model.hardware import release_freed_memory
-from pipeline.model.linear import Linear, arrange
+from pipeline.model.llada.attention import Boundaries, choose_attention, find_boundaries
+from pipeline.model.llada.fused import FusedLayers
+from pipeline.model.llada.linear import Linear, arrange
 from pipeline.model.patches import Grid
 
 
