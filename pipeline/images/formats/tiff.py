@@ -205,7 +205,7 @@ def find_pages(data: bytes) -> list[Directory | None]:
 
 def _directories(data: bytes) -> tuple[list[Directory], bool]:
     """Those whose entries are whole, and whether their chain leaves the file."""
-    pointer = tags.Layout.of(data).pointer
+    pointer = tags.NumberLayout.of(data).pointer
     found: dict[int, Directory] = {}
     try:
         (offset,) = pointer.unpack_from(data, pointer.size)
