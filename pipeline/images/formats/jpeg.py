@@ -140,11 +140,19 @@ class Jpeg(Reader):
         return image
 
     def _decode_if_enough(self, scans: bytes) -> Image.Image | None:
-        """Without an end marker Pillow does not make up data. Only some files can do without."""
-        is_plain = self._has_one_scan and self._kind not in ARITHMETIC
-        ending = b"\xff\0" * READ_AHEAD if is_plain else END
-        try:
+        """By Pillow, which has no warning for missing data."""
+
+        def decode(ending: bytes) -> Image.Image:
             return self._decode_with_pillow(self._stream(scans + ending))
+
+        if self._kind in ARITHMETIC:
+            return decode(END)
+        if not self._has_one_scan:
+            # If the last scan is whole, further bytes change nothing.
+            image = decode(END)
+            return image if image.tobytes() == decode(bytes(range(255)) + END).tobytes() else None
+        try:
+            return decode(b"\xff\0" * READ_AHEAD)  # It makes up data only after an end marker.
         except ValueError as error:
             if "not enough" in str(error):
                 return None

@@ -102,6 +102,15 @@ def test_a_flat_image_with_a_rare_subsampling_keeps_its_own_zeros():
     assert outcome(data[:-66] + END) == "truncated_image"
 
 
+@pytest.mark.parametrize("tail", [END, bytes(9000) + END], ids=len)
+def test_a_cut_in_the_last_scan_shows_with_a_rare_subsampling_too(tail):
+    inks = Image.frombytes("CMYK", (70, 50), noise(70, 50, 4).tobytes())
+    data = encoded(inks, "JPEG", progressive=True, subsampling=2)
+    assert outcome(data) == pillows(data)
+    last_scan = data.rindex(b"\xff\xda")
+    assert outcome(data[: (last_scan + len(data)) // 2] + tail) == "truncated_image"
+
+
 def test_a_harmless_warning_does_not_hide_a_cut():
     data = bytearray(PLAIN)
     data[11] = 2  # JFIF's version
