@@ -19,7 +19,7 @@ MAX_ALIASED = 1_000_000
 
 _TAG = "tag:yaml.org,2002:"
 _GUESSED = {_TAG + name for name in ("bool", "int", "float", "timestamp")}
-_PLAIN_VALUE = re.compile(r"true|false|yes|no|on|off|-?(0|[1-9]\d*)(\.\d+)?", re.IGNORECASE)
+_PLAIN_VALUE = re.compile(r"true|false|yes|no|on|off|-?(0|[1-9]\d{0,19})(\.\d+)?", re.IGNORECASE)
 
 
 class _LimitError(Exception):

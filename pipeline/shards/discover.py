@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from pipeline.threads import in_parallel
 
 OUTPUT_MARK = "_meta/dataset.json"
 _STATS = "_stats.json"
+MAX_RANGE = 10_000_000
+_RANGE = re.compile(r"\{(\d{1,99})\.\.(\d{1,99})\}")
 
 
 @dataclass(frozen=True)
@@ -138,6 +141,11 @@ def _find_each(urls: Sequence[str], storage: Storage, format: str | None) -> Inp
 
 
 def _expand(url: str) -> list[str]:
+    if any(abs(int(last) - int(first)) >= MAX_RANGE for first, last in _RANGE.findall(url)):
+        raise UsageError(
+            f"--input {redact(url)} has a range of over {MAX_RANGE:,} names, which is the "
+            "limit. Check its digits, or name the shards' folder."
+        )
     try:
         return list(braceexpand(url, escape=False))
     except ValueError:

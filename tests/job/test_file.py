@@ -151,3 +151,8 @@ def test_a_file_past_a_limit_is_refused_before_it_is_expanded(load, content, cau
 def test_ordinary_aliases_work(load):
     job = load(CLEAN + "storage_options:\n  input: &both {anon: true}\n  output: *both\n")
     assert job.storage_options["output"] == {"anon": True}
+
+
+def test_a_key_of_very_many_digits_stays_text(load):
+    job = load(f"{CLEAN}storage_options:\n  input: {{key: {'1' * 5000}}}")
+    assert job.storage_options["input"] == {"key": "1" * 5000}

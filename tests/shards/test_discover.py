@@ -189,3 +189,8 @@ def test_urls_that_differ_only_in_their_query_are_refused(web, tmp_path):
     for specs in (urls, [tmp_path / "list.txt"]):
         with pytest.raises(UsageError, match=r"a/0\.tar but for their query"):
             find(*specs)
+
+
+def test_a_range_with_too_many_digits_is_refused_before_it_is_written_out(tmp_path):
+    with pytest.raises(UsageError, match="range of over 10,000,000 names"):
+        find_inputs([f"{tmp_path}/{{00000..99999999999}}.tar"], Storage())
