@@ -14,7 +14,7 @@ import numpy as np
 
 from pipeline.derive.location import open_output
 from pipeline.errors import ShardError, UsageError
-from pipeline.filters.candidate import IMAGE_COLUMNS, Candidate
+from pipeline.filters.candidate import TABLE_NAMES, Candidate
 from pipeline.filters.lists import list_entries
 from pipeline.filters.removals import SAMPLE, Removals, names_of
 from pipeline.filters.selection import TRIAL_SAMPLES, TRIAL_SHARDS, UNMATCHED_EXAMPLES, check_names
@@ -98,7 +98,7 @@ def _remove(output: Output, options: RemoveOptions, on_progress: OnProgress) -> 
         )
     file = UserFile.find("--list", options.list, output)
     by = options.by or file.default_by
-    if by == "shard" or (by in IMAGE_COLUMNS and by != "sha256"):
+    if by in TABLE_NAMES - {"key", "sha256"}:
         raise UsageError(f"--by is {by}, but should be key, sha256, or a field such as json.url.")
     if not (listed := Removals.of(by, list_entries(file, by))):
         raise UsageError(f"{file} has no entries.")

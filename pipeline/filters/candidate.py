@@ -11,7 +11,9 @@ from pipeline.output.samples import StoredSample
 from pipeline.shards.fields import look_up
 
 IMAGE_COLUMNS = ("field", "sha256", "phash", "width", "height", "tokens", "clip_score")
-TABLE_NAMES = frozenset({"shard", "key", *IMAGE_COLUMNS})
+_FATE = {"status": "written", "reason": None}
+"""Of every sample that a filter is asked about."""
+TABLE_NAMES = frozenset({"shard", "key", *_FATE, *IMAGE_COLUMNS})
 """The names that a sample table can answer without the shard's tar."""
 
 
@@ -37,6 +39,8 @@ class Candidate:
             return self.column(path)
         if path in ("shard", "key"):
             return [getattr(self, path)]
+        if path in _FATE:
+            return [_FATE[path]]
         return [look_up(self.fields, path)]
 
     def texts(self, path: str) -> list[str]:
@@ -49,6 +53,8 @@ class Candidate:
 
 
 def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value.strip()
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
     if isinstance(value, float) and value.is_integer():

@@ -60,7 +60,7 @@ class Where:
             self._tree = paths.visit(tree)
         except (SyntaxError, ValueError, RecursionError) as error:
             cause = getattr(error, "msg", error)
-            raise UsageError(f"--where cannot be read: {cause}. An example: {_EXAMPLE}") from None
+            raise UsageError(f"--where cannot be read ({cause}). An example: {_EXAMPLE}") from None
         self.paths = frozenset(paths.found)
         self.required = self.paths - paths.optional
 
@@ -95,7 +95,7 @@ class _Paths(ast.NodeTransformer):
             self.found.add(path := _path(node))
             return ast.Name(path, ast.Load())
         if isinstance(node, ast.List | ast.Tuple | ast.Set):
-            return ast.Constant(tuple(map(ast.literal_eval, node.elts)))  # type: ignore[arg-type]
+            return ast.Constant(tuple(map(_constant, node.elts)))  # type: ignore[arg-type]
         if isinstance(node, ast.Call):
             return self._call(node)
         is_none = isinstance(node, ast.Constant) and node.value is None
@@ -114,6 +114,17 @@ class _Paths(ast.NodeTransformer):
                 raise SyntaxError("exists takes one name")
             self.optional.add(_path(node.args[0]))
         return ast.Call(node.func, [self.visit(argument) for argument in node.args], [])
+
+
+def _constant(node: ast.expr) -> Any:
+    if isinstance(node, ast.Name) and node.id in _CONSTANTS:
+        return _CONSTANTS[node.id]
+    try:
+        return ast.literal_eval(node)
+    except (ValueError, TypeError):
+        raise SyntaxError(
+            f"a list holds numbers and quoted text, not {ast.unparse(node)}"
+        ) from None
 
 
 def _path(node: ast.AST) -> str:

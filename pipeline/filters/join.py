@@ -122,8 +122,9 @@ def _read_rows(file: UserFile, by: str) -> Iterator[tuple[str, str]]:
     for name, row in file.rows(by):
         has_rows, has_values = True, has_values or bool(row)
         try:
-            for column in [column for column in row if column.lower() == "txt"]:
-                row["txt"] = _caption(row.pop(column))
+            for column in list(row):
+                if column.lower() == "txt":
+                    row["txt"] = _caption(row.pop(column))
             content = json_bytes(row).decode()
         except UnicodeError:
             raise UsageError(f"{file} has text that is not Unicode, for {name!r}.") from None
@@ -134,6 +135,8 @@ def _read_rows(file: UserFile, by: str) -> Iterator[tuple[str, str]]:
 
 def _caption(value: Any) -> str | None:
     """Several captions get a line each, as those of a Parquet input do."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, list):
         return "\n".join(filter(None, map(_caption, value))) or None
     if isinstance(value, bytes):

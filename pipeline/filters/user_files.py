@@ -75,14 +75,16 @@ class UserFile:
     def rows(self, by: str, is_list: bool = False) -> Iterator[tuple[str, Row]]:
         """Of a table: the entry that names each row's sample, and the row's other columns."""
         names = by.rpartition(".")[2].lower(), by.lower()
+        column = None
         with self._blaming_the_file():
             for row in self._read(names, is_list):
-                column = next((name for name in row if name.lower() in names), None)
+                if column not in row:
+                    column = next((name for name in row if name.lower() in names), None)
                 if column is None and not (is_list and len(row) == 1):
                     raise user_tables.no_column(names, [name or str(row[name]) for name in row])
                 entry = _entry(row.popitem()[1] if column is None else row.pop(column), by)
                 # As in a query on the sample tables. Without its shard, a key would name others.
-                if entry and by == "key" and str(row.get("shard")).endswith(".tar"):
+                if entry and by == "key" and "shard" in row and str(row["shard"]).endswith(".tar"):
                     entry = f"{row.pop('shard')}:{entry}"
                 if entry:
                     yield entry, row

@@ -92,24 +92,27 @@ def read_csv(path: Path, names: Sequence[str], typed: bool) -> Iterator[Row]:
     # Tab-separated captions are often written as they are, with quotes that enclose nothing.
     is_quoted = separator != "\t" or _has_sound_quotes(path, start)
 
-    def rows() -> Iterator[Row]:
-        for line, cells in _cells(path, start, separator, is_quoted, len(header) > 1):
-            if len(header) == 1:
-                cells = [separator.join(cells)]
-            if any(cells[len(header) :]):
-                raise TableError(
-                    f"has {len(cells)} cells on line {line}, and {len(header)} in its header. "
-                    f"Put quotes around a cell that holds {separator!r}"
-                )
-            pairs = zip(header, cells, strict=False)
-            if any(cells):
-                yield dict.fromkeys(columns) | {n: c for n, c in pairs if c and n in columns}
+    width = len(header)
+    places = {name: at for at, name in enumerate(header) if width == 1 or not _is_index(name)}
 
-    columns = dict.fromkeys(name for name in header if header == [ONLY] or not _is_index(name))
-    open_columns = [name for name in columns if typed and name.lower() not in ("txt", *names)]
-    kinds = _find_kinds(rows(), open_columns)
+    def rows() -> Iterator[Row]:
+        for line, cells in _cells(path, start, separator, is_quoted, skips_spaces=width > 1):
+            if len(cells) != width:
+                cells = [separator.join(cells)] if width == 1 else cells + [""] * width
+                if any(cells[width:]):
+                    raise TableError(
+                        f"has more cells on line {line} than the {width} in its header. "
+                        f"Put quotes around a cell that holds {separator!r}"
+                    )
+            if any(cells):
+                yield {name: cells[at] or None for name, at in places.items()}
+
+    others = [name for name in places if typed and name.lower() not in ("txt", *names)]
+    kinds = _find_kinds(rows(), others)
     for row in rows():
-        yield row | {name: kind(row[name]) for name, kind in kinds.items() if row[name]}
+        for name, kind in kinds.items():
+            row[name] = row[name] and kind(row[name])
+        yield row
 
 
 def _find_header(path: Path, names: Sequence[str]) -> tuple[int, str, list[str]]:

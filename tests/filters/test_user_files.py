@@ -52,7 +52,7 @@ def test_a_list_gives_every_entry_as_it_was_written(saved, name, content, by, en
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "key,why\n01,a\n02,b,c\n", "3 cells on line 3"),
+        ("a.csv", "key,why\n01,a\n02,b,c\n", "more cells on line 3"),
         ("a.csv", 'key,why\n01,"a\n02,b\n', "from line 2"),
         ("a.csv", "id;why\n01;a\n", "no column key, but id, why"),
         ("a.csv", "key,why\n01,é\n".encode("cp1252"), "Save it as UTF-8"),
