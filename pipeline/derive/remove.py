@@ -116,7 +116,7 @@ def _remove(output: Output, options: RemoveOptions, on_progress: OnProgress) -> 
         removal, identities = _search(state, file, listed, on_progress)
         removals = Removals.read(output) | listed | identities
         begin_removal(state, writer, removals, [*removal.shards, *removal.unchecked])
-        unchecked = finish_removal(writer, manifest, lambda *done: on_progress(*done, "rewritten"))
+        unchecked = finish_removal(writer, manifest, lambda n, of: on_progress(n, of, "rewritten"))
     return replace(removal, dry_run=False, unchecked=unchecked)
 
 
@@ -127,8 +127,9 @@ def _search(
     (by,) = listed.digests
     names = sorted(state.ledger.done)
     is_matched = np.zeros(len(listed), bool)
-    holders, identities, matched, unread, untabled = [], [], 0, [], []
-    has_field = False
+    holders, identities, matched, has_field = [], [], 0, False
+    unread: list[str] = []
+    untabled: list[str] = []
 
     def search(name: str) -> _Found | str:
         try:

@@ -18,7 +18,7 @@ from pipeline.output.layout import META, Output
 from pipeline.output.table import valid_text
 from pipeline.output.writer import OutputWriter
 
-REMOVED = META + "removed/"
+REMOVED: str = META + "removed/"
 SAMPLE = "__sample__"
 """In place of a field: a sample's key with its images' hashes, which outlast its shard's name."""
 _SUFFIX = ".digests"

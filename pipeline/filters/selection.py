@@ -18,6 +18,7 @@ from pipeline.filters.holdout import Holdout
 from pipeline.filters.lists import EntryList, ListFilter
 from pipeline.filters.user_files import UserFile
 from pipeline.job.selection import SelectionOptions
+from pipeline.output.attachments import Attachment
 from pipeline.output.layout import Output
 from pipeline.output.state import OutputState
 from pipeline.output.table import read_table
@@ -33,6 +34,8 @@ UNMATCHED_EXAMPLES = 5
 class Entries(Protocol):
     """A list or a table of the user's, whose entries are numbered."""
 
+    @property
+    def attachment(self) -> Attachment: ...
     @property
     def size(self) -> int: ...
     @property
@@ -70,7 +73,7 @@ class Selection:
     @property
     def required(self) -> dict[str, str]:
         """The names that some sample must have, each with its flag."""
-        required = {}
+        required: dict[str, str] = {}
         for each in (*self.lists, *self.rules):
             if isinstance(each, Where):
                 required |= dict.fromkeys(each.required, "--where")
@@ -136,7 +139,7 @@ def unmatched_entries(state: OutputState, lists: Mapping[str, Entries]) -> dict[
             flags[option][[n for n in matched[option] if n < len(flags[option])]] = True
     report = {}
     for option, entries in lists.items():
-        count = entries.size - np.count_nonzero(flags[option])
+        count = entries.size - int(np.count_nonzero(flags[option]))
         examples = islice(entries.unmatched(flags[option]), min(count, UNMATCHED_EXAMPLES))
-        report[option] = {"count": int(count), "examples": list(dict.fromkeys(examples))}
+        report[option] = {"count": count, "examples": list(dict.fromkeys(examples))}
     return report

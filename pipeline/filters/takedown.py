@@ -157,9 +157,9 @@ def finish_removal(
     # Damaged copies cannot be searched, and old receipts may have a table in them.
     state = read_state(output, manifest, replace(state.ledger, done=done))
     remove_attachments(writer)
-    for entry in state.damaged.values():
+    for file in state.damaged.values():
         writer.guard()
-        output.storage.remove(entry.url)
+        output.storage.remove(file.url)
     writer.withdraw(state, ())
     if left or given_up:
         _note_unfinished(writer, {*left, *given_up})

@@ -70,7 +70,8 @@ class ImageFacts:
     def row(self, image: ImageField, **values: Any) -> SampleRow:
         """With what has been worked out so far, and `values`."""
         width, height = self._sizes.get(image) or (None, None)
-        known = {"sha256": self._hashes.get(image.source), "width": width, "height": height}
+        known: dict[str, Any] = {"width": width, "height": height}
+        known["sha256"] = self._hashes.get(image.source)
         return SampleRow(self.sample.key, image.name, page=image.page, **(known | values))
 
     def rows(self, **fate: Any) -> list[SampleRow]:
