@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 DECIDES_IDS = ("rules", "weights", "model_config", "encoder", "latents")
 """The keys of a recipe that must agree for an id to be reused, besides its view."""
-DECIDES_CLIP = ("rules", "clip", "clip_labels", "clip_template", "clip_embeddings")
+DECIDES_CLIP: tuple[str, ...] = ("rules", "clip", "clip_labels", "clip_template", "clip_embeddings")
 """Likewise for CLIP's fields. The first two decide the score."""
 SAME_CAPTION = "*"
 """In place of a caption's hash, where a shard has no table and its input has not changed."""
