@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pipeline.cli.printing import say
 from pipeline.images.formats.reader import CODECS_ADVICE
 from pipeline.output.summary import Summary
-from pipeline.wording import counted, duration, one_line
+from pipeline.wording import counted, duration, one_line, some
 
 FREQUENT_OVERFLOW = 0.01
 
@@ -148,7 +148,8 @@ def _warnings(summary: Summary) -> Iterator[str]:
             "passes over such samples in any tar; wids and TokenDataset read them."
         )
     if len(summary.field_sets) > 1:
+        sets = (some(names.split(","), 8).replace(", ", ",") for names in summary.field_sets[:3])
         yield (
-            f"Samples differ in their fields ({' | '.join(summary.field_sets[:3])}). "
+            f"Samples differ in their fields ({' | '.join(sets)}). "
             "Hugging Face datasets then fails or drops fields; webdataset and wids do not."
         )
