@@ -1,9 +1,10 @@
 """Each family's encoder against a plain batched loop over its library's own call.
 
 Both sides get the same uint8 images in the same batches, and compute in float32 without TF32. The
-checkpoints have the published layer sizes and random weights.
+checkpoints have the published layers and codebook sizes, and random weights. By default the layers
+have half their published width, so that two cores need about three minutes. On a GPU:
 
-    python benchmarks/families.py [--device cuda] [--side 512] [--images 16] [FAMILY ...]
+    python benchmarks/families.py --device cuda --narrow 1 --side 512 --images 16 [FAMILY ...]
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import tempfile
 from typing import Any
 
 import numpy as np
+import torch
 
 from benchmarks.timing import print_table, rates_side_by_side
 from pipeline.model.families import locate_encoder
@@ -49,10 +51,18 @@ PUBLISHED: dict[str, dict[str, Any]] = {
     "AutoencoderDC": {"latent_channels": 32, "attention_head_dim": 32}
     | {f"{half}_{key}": value for half in ("encoder", "decoder") for key, value in DC_HALF.items()},
 }
+WIDTHS = ("base_channels", "base_dim", "block_out_channels", "hidden_size", "intermediate_size")
+
+
+def narrowed(sizes: dict[str, Any], divisor: int) -> dict[str, Any]:
+    return {
+        key: (np.array(value) // divisor).tolist() if key.endswith(WIDTHS) else value
+        for key, value in sizes.items()
+    }
 
 
 def measure(name: str, folder: str, options: argparse.Namespace) -> list[str]:
-    reference = generate(name, folder, **({} if options.tiny else PUBLISHED.get(name, {})))
+    reference = generate(name, folder, **narrowed(PUBLISHED.get(name, {}), options.narrow))
     reference.model.to(options.device)
     spec = locate_encoder(folder)
     shape = options.images, options.side, options.side, 3
@@ -88,10 +98,19 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=128, help="of the square images, in pixels")
     parser.add_argument("--images", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--tiny", action="store_true", help="use the tests' small checkpoints")
+    parser.add_argument(
+        "--narrow", type=int, choices=[1, 2, 4], default=2, help="divides the layers' widths"
+    )
     options = parser.parse_args()
     if unknown := set(options.families) - set(NAMES):
         parser.error(f"unknown families: {', '.join(sorted(unknown))}")
+    torch.backends.cudnn.allow_tf32 = False
+    width = f"1/{options.narrow} of their" if options.narrow > 1 else "their"
+    print(
+        f"The networks have {width} published width, and random weights. Each round encodes "
+        f"{options.images} images of {options.side}×{options.side} on {options.device}.",
+        flush=True,
+    )
     rows = []
     for name in options.families or NAMES:
         with tempfile.TemporaryDirectory() as folder:

@@ -69,7 +69,7 @@ def _describe(agreement: Agreement) -> str:
     share = agreement.equal_tokens * 10_000 // agreement.tokens / 100
     return (
         f"Tokenized {counted(agreement.samples, 'sample')} again: {share:g}% of "
-        f"{agreement.tokens:,} ids agree, and {agreement.identical_samples:,} of the samples in "
-        f"full. They were written in {' and '.join(sorted(agreement.written_in))}, and computed "
-        f"now in {agreement.precision}."
+        f"{agreement.tokens:,} {agreement.unit} agree, and {agreement.identical_samples:,} of the "
+        f"samples in full. They were written in {' and '.join(sorted(agreement.written_in))}, and "
+        f"computed now in {agreement.precision}."
     )

@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from traceback import extract_tb
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pipeline.errors import ShardError, UsageError
+from pipeline.errors import ShardError, ShardtokError, UsageError
 from pipeline.extras import import_named
 from pipeline.model.spec import ImageEncoder, LoadOptions, id_bytes, latent_bytes
 from pipeline.resources import Resources
@@ -89,7 +90,8 @@ class CustomSpec:
             instance = instance_on(device)
 
             def encode(pixels: Tensor) -> Tensor:
-                with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+                with autocast, self._calling("encode(pixels)"):
                     result = instance.encode(pixels.permute(0, 3, 1, 2).contiguous())
                 return self._checked(result, pixels)
 
@@ -98,7 +100,26 @@ class CustomSpec:
         return open_shaped(self, load, resources, options)
 
     def _instantiate(self, device: torch.device) -> Any:
-        return import_named("--encoder", self.own_class)(self.model, device)
+        found = import_named("--encoder", self.own_class)
+        with self._calling("__init__(model, device)"):
+            return found(self.model, device)
+
+    @contextmanager
+    def _calling(self, method: str) -> Iterator[None]:
+        """Names the class's own mistakes, which on a GPU would pass for the device's failure."""
+        from pipeline.model.failures import cause_of, is_device_fault, is_out_of_memory
+
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error) or is_device_fault(error):
+                raise
+            frames = [each for each in extract_tb(error.__traceback__) if each.filename != __file__]
+            place = f" at {frames[0].filename}:{frames[0].lineno}" if frames else ""
+            raise ShardtokError(
+                f"{self.own_class}.{method} raised {type(error).__name__}{place}: "
+                f"{redact(cause_of(error))}"
+            ) from error
 
     def _checked(self, result: object, pixels: Tensor) -> Tensor:
         """A copy in the stored form, since the class may write to its own tensor again."""

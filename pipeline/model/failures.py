@@ -11,12 +11,19 @@ _NO_MEMORY = (
     "ALLOC_FAILED",  # cuBLAS
     "ALLOCATION_FAILED",  # cuDNN
 )
+_DEVICE_FAULTS = "CUDA error", "CUDA driver error", "CUDNN_STATUS", "Triton Error [CUDA]"
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Only the GPU's allocator has a type for it; the host's and the libraries' have words."""
     typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return typed or any(word in str(error) for word in _NO_MEMORY)
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """Tells a failure of CUDA or of its libraries from a mistake in the code that called them."""
+    typed = isinstance(error, torch.AcceleratorError)
+    return typed or any(word in str(error) for word in _DEVICE_FAULTS)
 
 
 def cause_of(error: BaseException) -> str:

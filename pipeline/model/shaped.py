@@ -6,6 +6,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,9 +32,7 @@ def open_shaped(
 ) -> Iterator[ShapedRunner]:
     if options.compile or options.fused:
         log.warning("--compile and --fused have no effect on %s.", spec.name)
-    # By default cuDNN rounds float32 convolutions to TF32, which changes ids.
-    exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
-    with use_resources(resources) as name, exact:
+    with use_resources(resources) as name, _exact_convolutions():
         device, precision = hardware.choose_device(name), options.precision
         if precision == "auto" and device.type == "cuda":
             precision = spec.gpu_precision
@@ -42,6 +41,29 @@ def open_shaped(
         details = ", ".join(f"{key} {value}" for key, value in runner.details.items())
         log.info("Loaded %s: %s", spec.name, details)
         yield runner
+
+
+@contextmanager
+def _exact_convolutions() -> Iterator[None]:
+    """By default cuDNN rounds float32 convolutions to TF32, which changes ids.
+
+    `cudnn.flags` knows only the older of PyTorch's two switches for that. It raises an error, or
+    leaves TF32 on, in a program that has used `fp32_precision`.
+    """
+    cudnn: Any = torch.backends.cudnn
+
+    def choose(deterministic: bool, benchmark: bool, conv: str, rnn: str) -> None:
+        cudnn.deterministic, cudnn.benchmark = deterministic, benchmark
+        cudnn.allow_tf32 = conv == "tf32"
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = conv, rnn
+
+    precisions = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    before = cudnn.deterministic, cudnn.benchmark, *precisions
+    choose(deterministic=True, benchmark=False, conv="ieee", rnn="ieee")
+    try:
+        yield
+    finally:
+        choose(*before)
 
 
 class ShapedRunner(DeviceRunner[Encode]):

@@ -5,13 +5,14 @@ import re
 import sys
 from pathlib import Path
 from types import ModuleType
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from pipeline.errors import ShardError, UsageError
+from pipeline.errors import DeviceError, ShardError, UsageError
 from pipeline.model.families import locate_encoder
 from pipeline.model.spec import LoadOptions
 from pipeline.resources import Resources
@@ -123,6 +124,25 @@ def test_latents_that_overflow_under_autocast_are_computed_again(define):
 def test_a_wrong_result_is_an_error_that_says_what_is_wrong(define, codes, result, message):
     with pytest.raises(ShardError, match=re.escape(message)):
         encode(define(codebook_size=codes, encode=lambda *_: result))
+
+
+@pytest.mark.parametrize("method", ["__init__", "encode"])
+def test_a_mistake_in_the_class_is_named_with_its_line(define, run, method):
+    done = run(define(**{method: lambda *_: torch.ones(2) @ torch.ones(3)}), "--view", "exact")
+    assert done.returncode == 1
+    assert re.search(rf"Palette.{method}\S* ?\S* raised RuntimeError at \S+\.py:\d+", done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("error", "wanted"),
+    [
+        (torch.OutOfMemoryError("full"), MemoryError),
+        (torch.AcceleratorError("an illegal address"), DeviceError),
+    ],
+)
+def test_the_devices_failures_are_not_blamed_on_the_class(define, error, wanted):
+    with pytest.raises(wanted):
+        encode(define(encode=Mock(side_effect=error)))
 
 
 def test_a_wrong_result_is_never_stored(define, run, out):

@@ -77,7 +77,8 @@ def test_the_mean_alone_is_stored_on_request_and_binds_the_output(family, mixed,
     both = arrays(tokenize(mixed, model, view="exact", output=tmp_path / "both"))
     output = tokenize(mixed, model, view="exact", latents="mean")
     assert all(np.array_equal(mean, both[name][:1]) for name, mean in arrays(output).items())
-    assert shardtok_here("verify", output, "--recompute", 1).returncode == 0
+    checked = shardtok_here("verify", output, "--recompute", 1)
+    assert checked.returncode == 0 and "latent cells agree" in checked.stdout
     with pytest.raises(UsageError, match="pass --latents mean"):
         tokenize(mixed, model, view="exact")
     with pytest.raises(UsageError, match="--latents is for a VAE"):
@@ -103,6 +104,32 @@ def test_latents_that_the_input_has_already_never_replace_the_new_ones(family, t
     shard = write_tar(tmp_path / "in/a.tar", {"0.latents.npy": b"old", **IMAGES})
     summary = pipeline.run(job_for(shard.parent, family("AutoencoderKL").folder, view="exact"))
     assert summary.reasons("skipped") == {"duplicate_key": 1}
+
+
+@pytest.mark.parametrize(("name", "kind"), [("janus", "tokens"), ("AutoencoderKL", "latents")])
+def test_reuse_select_and_remove_keep_a_familys_bytes(family, mixed, tmp_path, name, kind):
+    model, fields = family(name).folder, [f"{number}.{kind}.npy" for number in range(len(SIZES))]
+    output = tokenize(mixed, model, view="exact")
+    stored = read_tar(output / "a.tar")
+
+    def holds(folder, numbers):
+        found = {key: data for key, data in read_tar(folder / "a.tar").items() if key in fields}
+        return found == {fields[number]: stored[fields[number]] for number in numbers}
+
+    again = job_for(mixed, model, view="exact", reuse=str(output), output=tmp_path / "again")
+    assert pipeline.run(again).run["reused"] == 6 and holds(tmp_path / "again", range(6))
+    pipeline.select(output, to=tmp_path / "wide", where="width > 32", executor="inline")
+    assert holds(tmp_path / "wide", [0, 3, 5])
+    (listed := tmp_path / "gone.txt").write_text("1\n")
+    assert shardtok_here("remove", output, "--list", listed).returncode == 0
+    assert holds(output, [0, 2, 3, 4, 5])
+
+
+def test_the_export_for_llada_warns_of_another_familys_ids(family, mixed, tmp_path):
+    output = tokenize(mixed, family("janus").folder, view="exact")
+    flags = "--format", "llada-pt", "--to", tmp_path / "pt", "--executor", "inline"
+    done = shardtok_here("export", output, *flags)
+    assert done.returncode == 0 and "the encoder family janus" in done.stderr
 
 
 def test_run_and_encode_take_the_familys_view_unless_one_is_given(family, mixed, tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import logging
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,8 @@ from pipeline.output.packed import codebook_size_of
 from pipeline.output.spool import Spool
 from pipeline.shards.sample import Sample
 
+log = logging.getLogger(__name__)
+
 MAX_STEM_BYTES = 180  # a name has 255, and a temporary file beside it needs some
 UNSAFE = re.compile(r'^\.|[%~/\\:*?"<>|#\[\]\x00-\x1f\x7f\ud800-\udfff]')
 
@@ -30,6 +33,13 @@ UNSAFE = re.compile(r'^\.|[%~/\\:*?"<>|#\[\]\x00-\x1f\x7f\ud800-\udfff]')
 def llada_task(output: Output, options: ExportOptions) -> Task:
     source, view = open_source(output, options, "tokens")
     codebook_size_of(source.manifest, output, "--format llada-pt")
+    if family := source.manifest.recipe["model_config"].get("family"):
+        log.warning(
+            "%s has the ids of the encoder family %s. LLaDA2.0-Uni's scripts will read these "
+            "files, but will take the ids for those of its own codebook.",
+            output,
+            family,
+        )
     return source.task("llada-pt", {"view": view}, partial(LladaExporter, view))
 
 

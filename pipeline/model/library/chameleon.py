@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from pipeline.model.config import Normalization
 from pipeline.model.library.family import Family, Settings
-
-if TYPE_CHECKING:
-    pass
 
 
 class Chameleon(Family):

@@ -37,6 +37,7 @@ class Agreement:
     tokens: int = 0
     equal_tokens: int = 0
     precision: str = ""
+    unit: str = "ids"
     written_in: set[str] = field(default_factory=set)
     faults: list[Damage] = field(default_factory=list)
     unread: dict[str, str] = field(default_factory=dict)
@@ -48,7 +49,7 @@ class Agreement:
         self.tokens += tokens
         self.equal_tokens += equal
         if equal < LEAST_AGREEMENT * tokens and all(fault.name != shard for fault in self.faults):
-            detail = f"only {equal:,} of the {tokens:,} ids of sample {key} came out again"
+            detail = f"only {equal:,} of the {tokens:,} {self.unit} of sample {key} came out again"
             self.faults.append(Damage(shard, "ids_differ", detail))
 
 
@@ -71,7 +72,8 @@ def recompute(
 ) -> Agreement:
     """`sizes` has the number of samples in each shard that may be drawn from."""
     with spec.load(Resources(), LoadOptions(compile=False)) as encoder:
-        result = Agreement(precision=encoder.details["precision"])
+        unit = "latent cells" if spec.codebook_size is None else "ids"
+        result = Agreement(precision=encoder.details["precision"], unit=unit)
         for shard, places in draw_samples(sizes, count).items():
             settings = state.ledger.done[shard].settings
             result.written_in.add(str(settings.get("precision", "an unknown precision")))

@@ -11,7 +11,7 @@ from pipeline.model.families import locate_encoder
 from pipeline.model.spec import LoadOptions
 from pipeline.output.codec import scale_latents
 from pipeline.resources import Resources
-from tests.support.checkpoints import noise_images
+from tests.support.checkpoints import noise_images, torch_setting
 from tests.support.families import NAMES, VAES, edited_weights, encode_with, overflowing_vae
 
 (IMAGE,) = noise_images([(2, 4)])
@@ -114,3 +114,15 @@ def test_tf32_is_off_while_an_encoder_is_loaded_and_restored_after(family):
     with locate_encoder(str(family("vqmodel").folder)).load(Resources(), LoadOptions()):
         assert not torch.backends.cudnn.allow_tf32
     assert torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize(
+    ("settings", "value"), [(torch.backends, "tf32"), (torch.backends.cudnn.conv, "ieee")]
+)
+def test_tf32_is_off_in_a_program_that_sets_fp32_precision(family, settings, value):
+    spec, conv = locate_encoder(str(family("janus").folder)), torch.backends.cudnn.conv
+    with torch_setting(settings, "fp32_precision", value):
+        with spec.load(Resources(device="cpu"), LoadOptions()):
+            assert (conv.fp32_precision, torch.backends.cudnn.allow_tf32) == ("ieee", False)
+        assert conv.fp32_precision == value
+    torch.backends.cudnn.allow_tf32 = True  # PyTorch's default, in both of its switches.
