@@ -1,6 +1,6 @@
 # One image for the head and the workers. From the repository's root:
 #
-#   docker build -f jobs/Dockerfile -t REGISTRY/shardtok:0.1.0 .
+#   docker build -f jobs/Dockerfile -t REGISTRY/shardtok:0.2.0 .
 FROM rayproject/ray:2.61.0-py311-cu130
 
 # Such as "--extra clip --extra codecs".

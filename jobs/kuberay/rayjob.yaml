@@ -29,7 +29,7 @@ spec:
           serviceAccountName: shardtok
           containers:
             - name: head
-              image: registry.example.com/shardtok:0.1.0
+              image: registry.example.com/shardtok:0.2.0
               resources:
                 requests: {cpu: "2", memory: 12Gi}
                 limits: {memory: 12Gi}
@@ -51,7 +51,7 @@ spec:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: worker
-                image: registry.example.com/shardtok:0.1.0
+                image: registry.example.com/shardtok:0.2.0
                 resources:
                   requests: {cpu: "12", memory: 32Gi, nvidia.com/gpu: 1}
                   limits: {cpu: "12", memory: 32Gi, nvidia.com/gpu: 1}

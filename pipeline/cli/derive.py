@@ -11,7 +11,6 @@ import pipeline
 from pipeline.cli.options import given, with_flags
 from pipeline.cli.printing import JsonFlag
 from pipeline.cli.run import print_outcome, showing_progress
-from pipeline.errors import UsageError
 from pipeline.job.derive import DeriveOptions, ExportOptions, PackOptions
 from pipeline.wording import counted
 
@@ -21,47 +20,40 @@ if TYPE_CHECKING:
 
 TokensArgument = Annotated[
     str,
-    typer.Argument(metavar="TOKENS", help="The folder that `run` wrote, or its job file."),
+    typer.Argument(metavar="TOKENS", help="An output of `run` or `select`, or a job file."),
 ]
 SourceArgument = Annotated[
     str,
-    typer.Argument(metavar="SOURCE", help="The folder that `run` or `pack` wrote, or a job file."),
+    typer.Argument(metavar="SOURCE", help="An output of tokens or sequences, or a job file."),
 ]
-MistakenOutput = Annotated[str | None, typer.Option("--output", hidden=True)]
 
 
 @with_flags(PackOptions, without=["gpus_per_worker"])
-def pack(
-    tokens: TokensArgument, json: JsonFlag = False, output: MistakenOutput = None, **flags: Any
-) -> None:
+def pack(tokens: TokensArgument, json: JsonFlag = False, **flags: Any) -> None:
     """Pack tokens into sequences of one length, for the language model.
 
     A rerun packs only the shards that are new or have changed.
     """
-    _check(PackOptions, output, flags)
+    _check(PackOptions, flags)
     with showing_progress("Packing", "samples") as hooks:
         result = pipeline.pack(tokens, **given(flags), **hooks)
     print_outcome(result.summary, json, result.as_json(), list(_pack_lines(result)))
 
 
 @with_flags(ExportOptions, without=["gpus_per_worker"])
-def export(
-    source: SourceArgument, json: JsonFlag = False, output: MistakenOutput = None, **flags: Any
-) -> None:
+def export(source: SourceArgument, json: JsonFlag = False, **flags: Any) -> None:
     """Write tokens or packed sequences in the format of another program.
 
     A rerun exports only the shards that are new or have changed.
     """
-    _check(ExportOptions, output, flags)
+    _check(ExportOptions, flags)
     with showing_progress("Exporting", "samples") as hooks:
         result = pipeline.export(source, **given(flags), **hooks)
     print_outcome(result.summary, json, result.as_json(), list(_sequence_lines(result)))
 
 
-def _check(options: type[DeriveOptions], output: str | None, flags: dict[str, Any]) -> None:
+def _check(options: type[DeriveOptions], flags: dict[str, Any]) -> None:
     """A required flag that is missing would otherwise be a TypeError."""
-    if output is not None:
-        raise UsageError("This command has no --output. Name the folder to write with --to.")
     options(**given(flags))
 
 

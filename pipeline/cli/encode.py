@@ -13,7 +13,7 @@ from pipeline.job.tools import EncodeOptions
 
 @with_flags(EncodeOptions)
 def encode(
-    images: Annotated[list[str], Argument(metavar="IMAGE...", help="Image files or URLs.")],
+    images: Annotated[list[str], Argument(metavar="IMAGE", help="Image files or URLs.")],
     json: Annotated[bool, Option("--json", help="Changes nothing: the output is JSON.")] = False,
     **flags: Any,
 ) -> None:

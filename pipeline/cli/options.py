@@ -22,7 +22,7 @@ from pipeline.storage import redact
 
 JobFile = Annotated[
     str | None,
-    typer.Argument(metavar="[JOB.yaml]", help="A file of options. Flags override it."),
+    typer.Argument(metavar="JOB.yaml", help="A file of options. Flags override it."),
 ]
 OutputArgument = Annotated[
     str, typer.Argument(metavar="OUTPUT", help="An output folder, or the job file that names it.")

@@ -70,6 +70,6 @@ def _lines(removal: Removal) -> Iterator[str]:
         examples = ", ".join(map(repr, removal.unmatched_examples))
         yield f"Entries that found no sample: {removal.unmatched:,}, such as {examples}."
     if removal.already_listed:
-        yield f"Entries that an earlier removal had too: {removal.already_listed:,}."
+        yield f"Entries that an earlier `remove` already listed: {removal.already_listed:,}."
     if removal.matched and not removal.dry_run:
         yield "Run `select`, `pack` and `export` again for each output made from this one."

@@ -25,6 +25,11 @@ class Command(TyperCommand):
     allow_extra_args = True
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        own = {name for parameter in self.params for name in parameter.opts}
+        named = {argument.partition("=")[0] for argument in args}
+        for wrong, right in ("--output", "--to"), ("--to", "--output"):
+            if wrong in named - own and right in own:
+                ctx.fail(f"This command has no {wrong}. Name the folder to write with {right}.")
         if surplus := super().parse_args(ctx, args):
             ctx.fail(f"Too many arguments: {some([*map(redact, surplus)])}. {QUOTE_PATTERNS}")
         return []

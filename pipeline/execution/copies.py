@@ -85,7 +85,7 @@ def _compare(
     """An unchanged shard gets its new receipt at once, so an interrupted run loses no hashing."""
     if not shards:
         return listings
-    log.info("Hashing %s to see whether they have changed.", counted(len(shards), "input"))
+    log.info("Hashing %s to check for changes.", counted(len(shards), "input"))
     state = listings.state
 
     def renew(shard: Shard) -> LedgerEntry | None:

@@ -162,7 +162,9 @@ class Job(SelectionOptions, Execution):
     max_megapixels: float = option(180, "Skip samples with a larger image.", "X", gt=0)
     aspect_limit: float = option(200, "Skip samples with a more oblong image.", "RATIO", ge=1)
     precision: Precision = option(
-        "auto", "The type of matrix inputs. auto is fp16 on a GPU and fp32 on a CPU."
+        "auto",
+        "The type of matrix inputs. auto is fp32 on a CPU, and on a GPU the encoder's own choice, "
+        "which is fp16 for LLaDA2.0-Uni.",
     )
     token_budget: int | None = option(
         None, "Tokens in a batch. Default: from the device model.", "N", ge=1
@@ -174,9 +176,7 @@ class Job(SelectionOptions, Execution):
         14, "How long a replaced or pruned shard is kept, in case its input returns.", "N", ge=0
     )
     compile: bool | None = option(None, "Use torch.compile. Default: on a GPU only.")
-    fused: bool | None = option(
-        None, "Use the fused Triton kernels. Default: where they were measured to be faster."
-    )
+    fused: bool | None = option(None, "Use the fused Triton kernels. Default: off.")
 
     @property
     def views(self) -> tuple[View, ...]:

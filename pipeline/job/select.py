@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
@@ -13,6 +13,11 @@ from pipeline.job.validation import InRecipe, Options, Text, option
 
 
 class SelectOptions(SelectionOptions, DeriveOptions):
+    remedies: ClassVar[dict[str, str]] = {
+        **DeriveOptions.remedies,
+        "holdout_by": "give --by as before",
+    }
+
     dedup: str | None = option(
         None,
         "Keep the first of equal samples: by image, by similar image, or by a field such as txt.",

@@ -55,10 +55,6 @@ def trash_id(shard: str, key: str) -> str:
     return digest([shard, key])
 
 
-def list_trash(output: Output) -> list[TrashedShard]:
-    return trash_in(output.storage.list(output.path(TRASH)))
-
-
 def trash_in(listing: Mapping[str, Entry]) -> list[TrashedShard]:
     """The oldest first. `listing` is by the names below the trash's folder."""
     parts: defaultdict[tuple[str, ...], dict[str, Entry]] = defaultdict(dict)

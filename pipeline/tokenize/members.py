@@ -66,11 +66,6 @@ class MemberRules:
                 raise SampleError("too_large", f"the sample has over {MAX_IMAGES:,} images")
         return images
 
-    def image_files(self, sample: Sample) -> list[tuple[bytes, int]]:
-        """The bytes and the page of each image that is there."""
-        images = (image for image in self.images_of(sample) if image.source in sample.fields)
-        return [(sample.fields[image.source], image.page or 0) for image in images]
-
     def members_of(self, sample: Sample) -> Members:
         """Raises SampleError for a sample that cannot be written."""
         self._check_whole(sample)

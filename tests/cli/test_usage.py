@@ -43,3 +43,17 @@ def test_a_usage_error_does_not_echo_a_secret(line, url):
 def test_a_glob_that_the_shell_expanded_is_told_to_be_quoted(command, names, corpus, out):
     done = shardtok_here(command, "--input", *sorted(corpus.iterdir())[:names], "--output", out)
     assert (done.returncode, "put it in quotes" in done.stderr, out.exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("line", "right"),
+    [
+        ("select tokens --output train", "--to"),
+        ("export tokens --output=files", "--to"),
+        ("run --input images --to tokens", "--output"),
+        ("ingest photos --to shards", "--output"),
+    ],
+)
+def test_another_commands_flag_for_the_destination_is_told_the_right_one(line, right):
+    done = shardtok_here(*line.split())
+    assert (done.returncode, f"write with {right}." in done.stderr) == (2, True)

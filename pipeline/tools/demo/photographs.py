@@ -42,7 +42,7 @@ def load_photographs() -> list[Photograph]:
     folder = Path(spec.origin).with_name("data") if spec and spec.origin else None
     paths = [folder / name for name in _CAPTIONS if folder and (folder / name).is_file()]
     if not paths:
-        raise UsageError("The photographs come with scikit-image: pip install 'shardtok[demo]'.")
+        raise UsageError("The photographs come with scikit-image: pip install '.[demo]'.")
     return [Photograph(p.stem, p.suffix[1:], p.read_bytes(), _CAPTIONS[p.name]) for p in paths]
 
 
