@@ -19,5 +19,6 @@ def in_parallel(request: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     try:
         while chunk := list(islice(items, 16 * REQUEST_THREADS)):
             yield from pool.map(request, chunk)
+        pool.shutdown()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

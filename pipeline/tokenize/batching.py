@@ -126,6 +126,9 @@ class DeviceQueue:
         self._numbering = threading.Lock()
         self._moved_at = time.monotonic()
 
+    def close(self, wait: bool) -> None:
+        self._pool.shutdown(wait)
+
     def map(
         self, work: Callable[[T], R], batches: Iterable[T], liveness: Liveness
     ) -> Iterator[tuple[T, R]]:

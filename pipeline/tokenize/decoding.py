@@ -50,6 +50,9 @@ class Decoders:
         self._pool = ThreadPoolExecutor(threads, "decode")
         self._budget = PixelBudget(MOST_PIXELS)
 
+    def close(self, wait: bool) -> None:
+        self._pool.shutdown(wait)
+
     def map_ahead(
         self, samples: Iterator[Sample], attempt: Attempt, earlier: Earlier | None = None
     ) -> Generator[Result]:

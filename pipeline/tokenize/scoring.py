@@ -41,6 +41,9 @@ class Scorer:
             for name, value in self._stage.details.items()
         }
 
+    def close(self, wait: bool) -> None:
+        self._queue.close(wait)
+
     def score(self, samples: Iterable[Prepared], attempt: Attempt) -> Iterator[Prepared]:
         """The samples with their new fields and scores. One whose scores are reused just passes."""
         batches = batch_within(

@@ -66,7 +66,8 @@ def open_worker(config: WorkerConfig, resources: Resources) -> Iterator[Tokenize
     load = partial(config.spec.load, resources, options)
     with ExitStack() as stack:
         standby = StandbyEncoder(load, job.token_budget, stack) if config.standby else None
-        yield TokenizeWorker(config, standby or stack.enter_context(load()), resources.cores)
+        encoder = standby or stack.enter_context(load())
+        yield stack.enter_context(TokenizeWorker(config, encoder, resources.cores))
 
 
 class TokenizeWorker:
@@ -100,6 +101,14 @@ class TokenizeWorker:
             **library_versions("shardtok", "torch", "pillow"),
             **(self._scorer.details if self._scorer else {}),
         }
+
+    def __enter__(self) -> TokenizeWorker:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        """Ends the threads. A run that is stopped does not wait for a batch or a hung decode."""
+        for stage in filter(None, (self._decoders, self._scorer, self._device)):
+            stage.close(wait=error is None)
 
     def process(self, attempt: Attempt, file: InputFile, spool: Spool) -> None:
         stats, fates = attempt.stats, Fates(attempt.stats)

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -182,3 +183,9 @@ def test_a_second_input_of_the_same_name_is_refused_in_a_later_run_too(job, corp
 def test_a_model_that_moved_is_the_same_model(job, tiny_model, tmp_path):
     job()
     assert job(model=shutil.copytree(tiny_model, tmp_path / "copy")).shards["processed"] == 0
+
+
+def test_an_inline_run_leaves_no_thread_behind(job):
+    before = set(threading.enumerate())
+    assert job().shards["processed"] == 4
+    assert set(threading.enumerate()) <= before

@@ -262,9 +262,8 @@ class Operator:
         finally:
             # The threads of a killed run must not write once storage works again.
             for thread in set(threading.enumerate()) - threads:
-                if not thread.name.startswith(("decode", "device")):
-                    thread.join(60)
-                    assert not thread.is_alive(), thread
+                thread.join(60)
+                assert not thread.is_alive(), thread
             again = self.finished.intersection(encoded)
             assert again <= self._away_contents() | self.redone, "a shard was encoded twice"
             self.redone |= again
