@@ -51,7 +51,7 @@ def _print(verdict: Verdict, repaired: bool) -> None:
     if verdict.agreement and verdict.agreement.tokens:
         say(_describe(verdict.agreement))
     if verdict.kept:
-        say(f"Moved to {DAMAGED}, as no input was found to redo them from: {some(verdict.kept)}.")
+        say(f"Moved to {DAMAGED}, until a run has made a replacement: {some(verdict.kept)}.")
     mendable = any(fault.reason != "stray" for fault in faults)
     if mendable and not repaired:
         needs_run = any(fault.costs_the_shard for fault in faults)

@@ -93,9 +93,11 @@ def _repair(
 ) -> tuple[OutputState, list[str]]:
     """Takes damaged shards out, so that the next run redoes them. A stray file may not be ours.
 
-    Also returns the shards of which a copy was kept, because no input may replace them.
+    Also returns the shards of which a copy was kept, because it may be the only sound one.
     """
     shards = [fault.name for fault in faults if fault.costs_the_shard]
+    # These have the bytes that were written, and the fault may be this machine's or release's.
+    intact = {fault.name for fault in faults if fault.reason not in ("checksum", "size", "missing")}
     pending = dict(state.ledger.pending)
     for shard in shards:
         record = state.record(shard) or pending.get(shard)
@@ -105,8 +107,8 @@ def _repair(
     def is_last_copy(shard: str) -> bool:
         if state.manifest.is_derived:
             return False
-        if shard in state.files and not state.record(shard):
-            return True  # Nothing shows that it is damaged.
+        if shard in state.files and (shard in intact or not state.record(shard)):
+            return True
         source = join(state.manifest.input_root, pending[shard].source)
         try:
             return shard in state.files and inputs.stat(source) is None

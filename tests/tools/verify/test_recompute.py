@@ -8,9 +8,10 @@ from pipeline.model.generate import generate_checkpoint
 from pipeline.shards.fields import npy_bytes
 from tests.support.checkpoints import edited_json
 from tests.support.commands import shardtok, shardtok_here
-from tests.support.corpus import image_bytes, make_corpus, sample_members, write_tar
+from tests.support.corpus import image_bytes, make_corpus, sample_members, shard_bytes, write_tar
 from tests.support.hub import stand_in_hub
 from tests.support.operating import forge, tokenize
+from tests.support.standin import WrongEncoder
 
 
 def recompute(output, count, *more):
@@ -97,3 +98,13 @@ def test_a_model_in_a_subfolder_on_the_hub_is_found_again(tiny_model, tmp_path):
         assert shardtok("run", *places, "--executor", "inline", env=hub.environment).returncode == 0
         done = shardtok("verify", output, "--recompute", 1, "--json", env=hub.environment)
     assert (done.returncode, done.json["recompute"]["agreement"]) == (0, 1)
+
+
+def test_a_repair_on_a_machine_that_gives_wrong_ids_deletes_nothing(job, out):
+    job(encoder=WrongEncoder, limit=1)  # Verifying with the real encoder is then the odd one out.
+    ((name, data),) = shard_bytes(out).items()
+    assert recompute(out, 2, "--repair").json["faults"][0]["reason"] == "ids_differ"
+    assert shard_bytes(out) == {}
+    (out / f"_meta/damaged/{name}.damaged").rename(out / name)
+    assert job(encoder=WrongEncoder).shards["processed"] == 3
+    assert shard_bytes(out)[name] == data
