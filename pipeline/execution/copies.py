@@ -42,10 +42,17 @@ class _Checksums:
                 return None
         return self.known[shard.name]
 
+    def if_readable(self, shard: Shard) -> str | None:
+        try:
+            return self.of(shard)
+        except StorageError:
+            return None
+
 
 def recognise_copies(listings: Listings, inputs: Storage, writer: OutputWriter) -> Listings:
     """Hashes the inputs that sizes and versions leave in doubt, and adds the results."""
     checksums = _Checksums(inputs)
+    listings = _renew_lost_checksums(listings, checksums, writer)
     listings = _compare(listings, list(listings.unsure_inputs().values()), checksums, writer)
     if listings.is_moved:
         unread = [shard for shard in _unchanged(listings) if shard.name not in checksums.known]
@@ -77,6 +84,31 @@ def _unchanged(listings: Listings) -> list[Shard]:
     return [
         s for name, s in listings.shards.items() if name in done and not listings.input_changed(s)
     ]
+
+
+def _renew_lost_checksums(
+    listings: Listings, checksums: _Checksums, writer: OutputWriter
+) -> Listings:
+    """A receipt rebuilt from release 0.1.0's ledger has none, until its input is read unchanged."""
+    state, done = listings.state, listings.state.ledger.done
+    shards = [
+        shard
+        for shard in _unchanged(listings)
+        if (done[shard.name].input_sha256, done[shard.name].input_version)
+        == ("", shard.file.version)
+    ]
+    if not shards:
+        return listings
+    log.info("Hashing %s whose checksum was lost.", counted(len(shards), "input"))
+
+    def renew(shard: Shard) -> LedgerEntry:
+        if not (sha256 := checksums.if_readable(shard)):
+            return done[shard.name]
+        receipt = replace(receipt_of(state, shard.name), input_sha256=sha256)
+        return writer.put_receipt(receipt, state.manifest.fingerprint)
+
+    entries = dict(zip((shard.name for shard in shards), in_parallel(renew, shards), strict=True))
+    return replace(listings, state=state.with_receipts(entries))
 
 
 def _compare(
@@ -114,13 +146,7 @@ def _matches(listings: Listings, checksums: _Checksums) -> Iterator[tuple[str, M
     if unread := sum(shard.name not in checksums.known for shard in shards):
         log.info("Hashing %s that may have been done before.", counted(unread, "input"))
 
-    def checksum(shard: Shard) -> str | None:
-        try:
-            return checksums.of(shard)
-        except StorageError:
-            return None  # Its attempt says why.
-
-    for shard, sha256 in zip(shards, in_parallel(checksum, shards), strict=True):
+    for shard, sha256 in zip(shards, in_parallel(checksums.if_readable, shards), strict=True):
         if sha256 and (found := spare.get(sha256)):
             yield shard.name, Match(shard, *found.pop(0))
 

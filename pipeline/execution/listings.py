@@ -177,8 +177,14 @@ def _widened(state: OutputState, root: str) -> OutputState:
             f"missing or damaged: {some(away)}. Run once without --input-root first."
         )
     folder = f"{source_of(state.manifest.input_root, root)}/"
-    old = state.ledger
+    old, foreign = state.ledger, state.foreign
     done = {folder + n: replace(e, source=folder + e.source) for n, e in old.done.items()}
+    taken = (n for n in done if n.startswith(state.inner_outputs) or n in foreign)
+    if name := min(taken, default=None):
+        raise UsageError(
+            f"a wider --input-root would rename a shard of {state.output} to {name}, where "
+            "another output or someone else's file lies. Move that away first."
+        )
     pending = {folder + n: replace(p, source=folder + p.source) for n, p in old.pending.items()}
     files = {folder + n if n in old.done else n: each for n, each in state.files.items()}
     tables = {n: table for n, table in state.tables.items() if not state.own_table(n)}

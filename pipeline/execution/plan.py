@@ -159,7 +159,7 @@ def _superseded(listings: Listings, gone: Set[str], waiting: Set[str]) -> set[st
         return set()
     current = {done[name].input_sha256 for name in listings.shards.keys() & done.keys() - waiting}
     current |= {match.receipt.input_sha256 for match in listings.matches.values()}
-    current.discard("")
+    current -= {"", None}
     return {name for name in gone & done.keys() if done[name].input_sha256 in current}
 
 

@@ -41,8 +41,8 @@ class LedgerEntry:
     finished_at: float
     profile: str
     """JSON of the `settings` and the commonest `fields`. Most shards share one such string."""
-    input_sha256: str = field(default="", compare=False)
-    """Empty in the ledger of release 0.1.0, where only the receipt has it."""
+    input_sha256: str | None = field(default=None, compare=False)
+    """None from release 0.1.0's ledger, where only the receipt has it. Empty if it is lost."""
     table_sha256: str | None = None
     revision: str = ""
 

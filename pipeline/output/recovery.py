@@ -71,7 +71,7 @@ def receipt_of(state: OutputState, shard: str) -> Receipt:
         source=entry.source,
         input_size=entry.input_size,
         input_version=entry.input_version,
-        input_sha256=entry.input_sha256,
+        input_sha256=entry.input_sha256 or "",
         output_size=entry.output_size,
         output_version=output_version(state.files.get(shard, {})),
         output_sha256=entry.output_sha256,

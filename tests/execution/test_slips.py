@@ -1,5 +1,6 @@
 """An operator's slips. None of them may cost finished work, or double it."""
 
+import gzip
 import json
 import os
 import shutil
@@ -224,6 +225,25 @@ def test_lost_records_are_rebuilt_and_still_bind_the_recipe(job, no_encoder, out
     assert_holds(out, before)
 
 
+@pytest.mark.parametrize("lost", ["_meta/receipts", LOSSES[3]])
+def test_checksums_that_only_the_lost_receipts_had_are_taken_again(
+    no_encoder, corpus, out, before, lost
+):
+    ledger = out / "_meta/ledger.jsonl.gz"
+    rows = [json.loads(line) for line in gzip.decompress(ledger.read_bytes()).splitlines()]
+    for row in rows:
+        del row["done"]["input_sha256"]  # As release 0.1.0 wrote it.
+    ledger.write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
+    lose(out, lost)
+    pipeline.verify(out, repair=True)
+    no_encoder()
+    (corpus / NAMES[0]).rename(corpus / "renamed.tar")
+    (corpus / NAMES[1]).touch()
+    no_encoder()
+    before["renamed.tar"] = before.pop(NAMES[0])
+    assert_holds(out, before)
+
+
 def test_shards_outlast_the_loss_of_all_of_meta(job, out, before):
     lose(out, "_meta")
     assert pipeline.status(out).samples["written"] == 8
@@ -271,6 +291,20 @@ def test_an_output_inside_another_is_spared(job, corpus, tmp_path, out, before):
     job(output=tmp_path / "outer/inner")
     with pytest.raises(UsageError, match="already holds inner/"):
         job(output=tmp_path / "outer")
+
+
+@pytest.mark.parametrize("theirs", ["output", "tar"])
+def test_a_wider_root_moves_no_shard_over_someone_elses(job, tmp_path, out, theirs):
+    week1, week2 = (make_corpus(tmp_path / "all" / name, 1, 1) for name in ("week1", "week2"))
+    job(input=week1)
+    if theirs == "output":
+        job(input=week1, output=out / "week1", view="square:32")
+    else:
+        write_tar(out / "week1/00000.tar", {"a.txt": b"theirs"})
+    before = shard_bytes(out)
+    with pytest.raises(UsageError, match=r"to week1/00000\.tar, where another output"):
+        job(input=week2, input_root=week2.parent)
+    assert shard_bytes(out) == before
 
 
 def test_prune_with_an_empty_mount_point_is_loud_and_can_be_undone(
