@@ -2,7 +2,7 @@
 
 Both sides get the same uint8 images in the same batches, and compute in float32 without TF32. The
 checkpoints have the published layers and codebook sizes, and random weights. By default the layers
-have half their published width, so that two cores need about three minutes. On a GPU:
+have half their published width, so that a CPU needs only a few minutes. On a GPU:
 
     python benchmarks/families.py --device cuda --narrow 1 --side 512 --images 16 [FAMILY ...]
 """
