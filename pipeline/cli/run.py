@@ -14,7 +14,7 @@ from pipeline.cli.options import JobFile, load_job, with_flags
 from pipeline.cli.printing import JsonFlag, log, print_json, progress_bar, say
 from pipeline.errors import Interrupted
 from pipeline.job.options import Job
-from pipeline.wording import duration
+from pipeline.wording import counted, duration
 
 if TYPE_CHECKING:
     from pipeline.execution.task import Task
@@ -88,7 +88,8 @@ def _describe(progress: Progress, unit: str) -> str:
     parts = [f"{progress.shards_done:,} of {progress.shards_total:,} shards"]
     if not progress.workers:
         return f"{parts[0]}, waiting for {progress.waiting_for or 'a worker'}"
-    parts += [f"{progress.images:,} {unit}", f"{progress.images_per_second:,.1f} a second"]
+    done = counted(progress.images, unit.removesuffix("s"))
+    parts += [done, f"{progress.images_per_second:,.1f} a second"]
     if progress.seconds_left is not None:
         parts.append(f"{duration(progress.seconds_left)} left")
     return ", ".join(parts)

@@ -71,8 +71,12 @@ def _manifest_by_receipts(task: Task) -> Manifest | None:
             "Run the command that wrote it, with the same options: that rebuilds the file."
         )
     for path in paths:
-        is_table = path.endswith(".parquet") and task.manifest.kind == "tokens"
-        if SHARD_SUFFIX.search(path) or path in INDEXES or kind.shard_of(path) or is_table:
+        if (
+            SHARD_SUFFIX.search(path)
+            or path in INDEXES
+            or kind.shard_of(path)
+            or kind.is_table(path)
+        ):
             raise UsageError(
                 f"{output} already holds {path}, and is not an output of shardtok. "
                 "Choose an empty or a new folder."

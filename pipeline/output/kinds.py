@@ -27,6 +27,7 @@ class Kind:
     """For a kind that is stored as tars: checks a sample, and gives its part of the counts."""
     indexes: Callable[[Mapping[str, Any], Mapping[str, int]], dict[str, bytes]] | None = None
     """For an export: the files that list its shards, from the recipe and each shard's samples."""
+    has_tables: bool = False
 
     @property
     def is_tar(self) -> bool:
@@ -36,9 +37,12 @@ class Kind:
         match = None if path.startswith(META) else re.fullmatch(self.pattern, path, re.DOTALL)
         return match[1] + ".tar" if match else None
 
+    def is_table(self, path: str) -> bool:
+        return self.has_tables and path.endswith(".parquet") and not path.startswith(META)
+
 
 KINDS = {
-    "tokens": Kind("run", "Image tokens", r"(.*)\.tar", codec.count_grids),
+    "tokens": Kind("run", "Image tokens", r"(.*)\.tar", codec.count_grids, has_tables=True),
     "packed": Kind("pack", "Packed token sequences", r"(.*)\.tar", codec.count_sequence),
     "llada-pt": Kind("export", "Image tokens for LLaDA2.0-Uni", r"(.*)/[^/]*\.pt"),
     "megatron": Kind("export", "Sequences for Megatron", r"(.*)\.(?:bin|idx)"),

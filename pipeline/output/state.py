@@ -163,7 +163,7 @@ def _list_files(output: Output, manifest: Manifest) -> OutputState:
             damaged[path.removeprefix(DAMAGED).removesuffix(".damaged")] = entry
         elif shard := KINDS[manifest.kind].shard_of(path):
             files[shard][path] = entry
-        elif manifest.kind == "tokens" and path.endswith(".parquet") and not path.startswith(META):
+        elif KINDS[manifest.kind].is_table(path):
             tables[path.removesuffix(".parquet") + ".tar"] = entry
     return OutputState(
         output,
