@@ -51,7 +51,7 @@ class ProbeCheck:
             worker, probe = self._undecided.popitem()
             if not probe.agrees_with(reference.probe):
                 self._refused[worker] = probe
-                yield worker, _refusal(probe, reference.probe)
+                yield worker, refusal(probe, reference.probe)
             elif len(reference.workers) < WITNESSES and worker not in reference.workers:
                 self._store(replace(reference, workers=[*reference.workers, worker]))
         self._doubt_a_lone_witness()
@@ -102,7 +102,7 @@ def _largest_group(offers: dict[str, Probe]) -> list[str]:
     return max(groups.values(), key=len, default=[])
 
 
-def _refusal(probe: Probe, reference: Probe) -> UsageError:
+def refusal(probe: Probe, reference: Probe) -> UsageError:
     return UsageError(
         f"its probe disagrees with the output's: {_difference(probe, reference)}. Check the "
         f"machine and its libraries' versions. {_WAY_OUT}"

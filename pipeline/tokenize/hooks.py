@@ -13,6 +13,7 @@ from pipeline.filters.removals import REMOVED, Removals
 from pipeline.filters.selection import unmatched_entries
 from pipeline.filters.takedown import begin_removal, finish_removal
 from pipeline.output.manifest import Manifest, find_manifest, sources_of
+from pipeline.output.probe import read_probe
 from pipeline.output.state import OutputState, read_state
 from pipeline.output.summary import Summary
 from pipeline.output.table import read_table
@@ -71,7 +72,8 @@ class RunHooks(Hooks):
             log.info("Every id can be reused, so this run asks for no GPU.")
         has_donors = all(any(shard.name in each.receipts for each in donors) for shard in shards)
         standby = not wants_gpu or (has_donors and job.gpus_per_worker == 0)
-        config = replace(self.config, donors=donors, standby=standby)
+        probe = read_probe(state.output, state.manifest.fingerprint) if standby else None
+        config = replace(self.config, donors=donors, standby=standby, probe=probe)
         return replace(task, open_worker=partial(open_worker, config), wants_gpu=wants_gpu)
 
     def conclude(self, summary: Summary, state: OutputState) -> Summary:

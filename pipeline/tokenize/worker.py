@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, cast
 
+from pipeline.errors import UsageError
 from pipeline.execution.attempt import Attempt
+from pipeline.execution.probes import refusal
 from pipeline.execution.stats import ShardStats
 from pipeline.filters.removals import Removals
 from pipeline.filters.selection import Selection
@@ -18,7 +19,7 @@ from pipeline.model.spec import EncodedBatch, EncoderSpec, ImageEncoder, LoadOpt
 from pipeline.output.codec import encode_grid, grid_kind
 from pipeline.output.layout import Output
 from pipeline.output.manifest import Manifest
-from pipeline.output.probe import Probe
+from pipeline.output.probe import Probe, StoredProbe
 from pipeline.output.runs import library_versions
 from pipeline.output.spool import Spool
 from pipeline.resources import Resources
@@ -57,13 +58,24 @@ class WorkerConfig:
     donors: Sequence[Donor] = ()
     standby: bool = False
     """Every id is expected to be reused, so the encoder is loaded only if one is not."""
+    probe: StoredProbe | None = None
+    """The output's, with which an encoder that is loaded so late must agree."""
 
 
 @contextmanager
 def open_worker(config: WorkerConfig, resources: Resources) -> Iterator[TokenizeWorker]:
     job, digest = config.job, config.manifest.models["model"]["digest"]
     options = LoadOptions(job.precision, job.token_budget, job.compile, digest, job.fused)
-    load = partial(config.spec.load, resources, options)
+
+    @contextmanager
+    def load() -> Iterator[ImageEncoder]:
+        with config.spec.load(resources, options) as encoder:
+            if config.probe:
+                own, stored = encode_probe(encoder, config.spec, job.views), config.probe.probe
+                if own.name == stored.name and not own.agrees_with(stored):
+                    raise UsageError(f"the encoder cannot be used, as {refusal(own, stored)}")
+            yield encoder
+
     with ExitStack() as stack:
         standby = StandbyEncoder(load, job.token_budget, stack) if config.standby else None
         encoder = standby or stack.enter_context(load())
@@ -107,8 +119,10 @@ class TokenizeWorker:
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         """Ends the threads. A run that is stopped does not wait for a batch or a hung decode."""
-        for stage in filter(None, (self._decoders, self._scorer, self._device)):
-            stage.close(wait=error is None)
+        self._decoders.close(wait=not error)
+        if self._scorer:
+            self._scorer.close(wait=not error)
+        self._device.close(wait=not error)
 
     def process(self, attempt: Attempt, file: InputFile, spool: Spool) -> None:
         stats, fates = attempt.stats, Fates(attempt.stats)

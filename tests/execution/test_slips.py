@@ -405,6 +405,16 @@ def test_a_model_saved_again_is_accepted_if_its_tensors_are_equal(
         job(model=model)
 
 
+def test_a_librarys_model_may_be_saved_again_too(family, corpus, tmp_path, out):
+    model = shutil.copytree(family("AutoencoderKL").folder, tmp_path / "model")
+    options = {"view": "square:32", "limit": 1, "executor": "inline"}
+    job = pipeline.Job(input=corpus, output=out, model=model, **options)
+    pipeline.run(job)
+    (weights,) = model.rglob("*.safetensors")
+    save_file({k: v.clone() for k, v in load_file(weights).items()}, weights, {"saved": "again"})
+    assert pipeline.run(job).shards["done"] == 2
+
+
 def test_without_a_stored_digest_of_the_tensors_the_old_files_are_read(
     no_encoder, tiny_model, tmp_path, out, before
 ):

@@ -34,7 +34,7 @@ def test_bad_gpus_are_retired_and_named_and_cost_no_shard(
         write_tar(corpus / f"{number:05d}.tar", sample_members(number, 1))
     with ray_cluster(num_cpus=4, num_gpus=4) as cluster:
         on_ray = partial(job, executor="ray", address=cluster.address, on_progress=watch)
-        summary = on_ray(encoder=by_gpu, probe=True, workers=4, retries=0)
+        summary = on_ray(encoder=by_gpu, workers=4, retries=0)
     assert (summary.exit_status, summary.failed) == (0, [])
     assert shard_bytes(out) == clean()
     (record,) = out.glob("_meta/runs/*.json")

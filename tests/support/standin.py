@@ -4,9 +4,8 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -94,19 +93,7 @@ class SimulatedSpec(LladaSpec):
         return nullcontext(self.encoder(self, options))
 
 
-@contextmanager
-def _without_probe(open_worker, resources):
-    with open_worker(resources) as worker:
-        yield SimpleNamespace(process=worker.process)
-
-
-def simulate(encoder=SimulatedEncoder, on_progress=None, probe=False, **options):
-    """The real job around a simulated encoder.
-
-    Without `probe`, the encoder sees only the corpus, and may share an output with the real one.
-    """
+def simulate(encoder=SimulatedEncoder, on_progress=None, **options):
+    """The real job around a simulated encoder."""
     job = Job(**options)
-    task = tokenize_task(job, SimulatedSpec(locate_model(job.model), encoder))
-    if not probe:
-        task = replace(task, open_worker=partial(_without_probe, task.open_worker))
-    return execute(task, on_progress)
+    return execute(tokenize_task(job, SimulatedSpec(locate_model(job.model), encoder)), on_progress)

@@ -13,7 +13,7 @@ from pipeline.model.families import locate_encoder
 from pipeline.model.spec import LoadOptions
 from pipeline.resources import Resources
 from pipeline.tokenize.probe import encode_probe, probe_image
-from tests.support.corpus import shard_bytes
+from tests.support.corpus import sample_members, shard_bytes, write_tar
 from tests.support.standin import WrongEncoder
 
 VIEWS = parse_views(["bucket:256"])
@@ -32,22 +32,31 @@ def vae(change=lambda latents: latents, sizes=None):
 
 
 def test_an_encoder_whose_ids_have_changed_adds_nothing_until_the_probe_is_deleted(job, out):
-    job(probe=True, limit=2)
+    job(limit=2)
     before = shard_bytes(out)
     with pytest.raises(UsageError, match=r"probe disagrees.*of the ids differ.*_meta/probe.json"):
-        job(probe=True, encoder=WrongEncoder)
+        job(encoder=WrongEncoder)
     assert shard_bytes(out) == before
-    assert job(probe=True, limit=1).shards["processed"] == 1
+    assert job(limit=1).shards["processed"] == 1
     (out / "_meta/probe.json").unlink()
-    assert job(probe=True, encoder=WrongEncoder).shards["done"] == 4
+    assert job(encoder=WrongEncoder).shards["done"] == 4
+
+
+def test_an_encoder_that_loads_only_for_a_new_image_is_probed_too(job, corpus, out):
+    job()
+    before = shard_bytes(out)
+    write_tar(corpus / "00000.tar", sample_members(0, 7))
+    with pytest.raises(UsageError, match="probe disagrees"):
+        job(encoder=WrongEncoder, gpus_per_worker=0)
+    assert shard_bytes(out) == before
 
 
 @pytest.mark.parametrize("damage", ["{", "[]", '{"probe": {"values": "x"}}', '{"probe": 1}'])
 def test_a_damaged_probe_is_replaced(job, out, damage, caplog):
-    job(probe=True, limit=2)
+    job(limit=2)
     sound = json.loads((out / "_meta/probe.json").read_text())
     (out / "_meta/probe.json").write_text(damage)
-    assert job(probe=True).exit_status == 0
+    assert job().exit_status == 0
     assert "probe.json" in caplog.text
     assert json.loads((out / "_meta/probe.json").read_text()) == sound
 
