@@ -41,7 +41,7 @@ def misshapen(value, wrong, depth=2):
 def sound(tmp_path_factory, tiny_model):
     """One finished shard with a skipped sample, and one in the trash."""
     folder = tmp_path_factory.mktemp("shapes")
-    options = {"input": folder / "in", "model": tiny_model, "view": "square:32", "probe": True}
+    options = {"input": folder / "in", "model": tiny_model, "view": "square:32"}
     write_tar(folder / "in/a.tar", {"0.jpg": image_bytes(), "1.jpg": b"junk"})
     pruned = write_tar(folder / "in/b.tar", {"0.jpg": image_bytes(1)})
     simulate(output=folder / "out", executor="inline", **options)
