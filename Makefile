@@ -13,7 +13,7 @@ demo: $(VENV)/.demo
 install: $(VENV)/.dev
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -16,6 +16,8 @@ pytest.register_assert_rewrite("tests.support.slips")
 stay_on_loopback()
 for name in ("RAY_ADDRESS", "AWS_PROFILE", "AWS_SESSION_TOKEN"):
     os.environ.pop(name, None)
+# Two test processes share the cores, and Ray's workers would otherwise give way to the other one.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 # Workers and commands started by a test import `tests.support` too.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
 
