@@ -98,7 +98,7 @@ def test_an_error_is_retried_and_blames_no_sample(job, corpus, retries, reasons)
 
     class Flaky(SimulatedEncoder):
         def encode_pixels(self, images):
-            if errors:
+            if errors and len(images) > 1:  # The probe is one image.
                 raise errors.pop()
             return super().encode_pixels(images)
 

@@ -33,7 +33,7 @@ UNSAFE = re.compile(r'^\.|[%~/\\:*?"<>|#\[\]\x00-\x1f\x7f\ud800-\udfff]')
 def llada_task(output: Output, options: ExportOptions) -> Task:
     source, view = open_source(output, options, "tokens")
     codebook_size_of(source.manifest, output, "--format llada-pt")
-    if family := source.manifest.recipe["model_config"].get("family"):
+    if family := source.manifest.recipe.get("model_config", {}).get("family"):
         log.warning(
             "%s has the ids of the encoder family %s. LLaDA2.0-Uni's scripts will read these "
             "files, but will take the ids for those of its own codebook.",
