@@ -5,14 +5,17 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e
 
 .PHONY: demo install test lint test-slow test-gpu chaos bench bench-engine bench-fidelity \
-	bench-pipeline bench-gpu bench-loader bench-clip bench-plan
+	bench-pipeline bench-gpu bench-loader bench-clip bench-plan bench-families
 
 demo: $(VENV)/.demo
 	$(BIN)/shardtok demo
 
 install: $(VENV)/.dev
 
+# The tests start hundreds of processes. Compiling first saves each from doing so where
+# PYTHONDONTWRITEBYTECODE is set, as it is in many containers.
 test: lint
+	$(BIN)/python -m compileall -q pipeline tests/support
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: install
@@ -29,7 +32,7 @@ chaos: install
 
 bench: bench-engine bench-fidelity bench-pipeline
 
-bench-engine bench-fidelity bench-pipeline bench-loader bench-plan: bench-%: install
+bench-engine bench-fidelity bench-pipeline bench-loader bench-plan bench-families: bench-%: install
 	$(BIN)/python benchmarks/$*.py
 
 bench-clip: install

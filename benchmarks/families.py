@@ -10,11 +10,16 @@ have half their published width, so that a CPU needs only a few minutes. On a GP
 from __future__ import annotations
 
 import argparse
+import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+
+if not __package__:  # Run as a script, this folder would hide the package `pipeline`.
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from benchmarks.timing import print_table, rates_side_by_side
 from pipeline.model.families import locate_encoder

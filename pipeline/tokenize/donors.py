@@ -61,8 +61,8 @@ def read_reused(job: Job, output: Output, recipe: Mapping[str, Any]) -> list[Out
         has_scores = "clip" in recipe and agree(manifest.recipe, recipe, DECIDES_CLIP[:2])
         if not has_scores and not agree(manifest.recipe, recipe, DECIDES_IDS):
             raise UsageError(
-                f"--reuse {other} was written with another model or encoder, so its ids are of no "
-                "use here. Leave it out."
+                f"--reuse {other} was written with another model, encoder or --latents, so nothing "
+                "in it can be reused. Leave it out."
             )
         states.append(read_state(other, manifest))
     return states
