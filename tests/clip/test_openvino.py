@@ -148,6 +148,14 @@ def test_the_stage_stays_on_the_cpu_in_fp32_and_within_its_threads(tiny_export):
     }
 
 
+def test_one_models_settings_do_not_reach_the_next(tiny_export, tmp_path):
+    OpenVinoClip.load(tiny_export, tower="image", cache_dir=tmp_path).compile()
+    second = OpenVinoClip.load(tiny_export, tower="text", threads=1).compile()
+    assert second.towers.details["threads"] == 1
+    assert not second.towers.compiled("text").get_property("ENABLE_CPU_PINNING")
+    assert len(list(tmp_path.glob("*.blob"))) == 1
+
+
 def test_only_the_automatic_precision_quantizes_activations(tiny_export, tmp_path):
     OpenVinoClip.load(tiny_export, tower="image", weights="int8").save(tmp_path)
     auto, fp32 = (load_clip(tmp_path, precision=name).towers.details for name in ("auto", "fp32"))
@@ -185,6 +193,21 @@ def test_cut_weights_are_refused(tiny_export, copy):
     file.write_bytes(file.read_bytes()[:1000])
     with pytest.raises(UsageError, match="cannot be loaded"):
         load_clip(file.parent)
+
+
+def test_a_signal_is_handled_after_two_models_were_freed(tiny_export):
+    script = """
+        import gc, signal, sys
+        from pipeline.clip.openvino.model import OpenVinoClip
+
+        first, second = (OpenVinoClip.load(sys.argv[1], tower="image").compile() for _ in "12")
+        del first, second
+        gc.collect()
+        signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+        signal.raise_signal(signal.SIGUSR1)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script), tiny_export]
+    assert subprocess.check_output(command, text=True) == "handled\n"
 
 
 def test_telemetry_is_off_though_the_environment_does_not_say_so(tiny_export, tmp_path):

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.clip.openvino.libraries import import_nncf, import_openvino, last_line
+from pipeline.clip.openvino.libraries import import_nncf, import_openvino, last_line, shared_core
 from pipeline.clip.quiet import quiet_transformers
 from pipeline.errors import UsageError
 
@@ -79,7 +79,7 @@ def weight_type(graph: Any) -> str:
 
 
 def read(xml: Path) -> Any:
-    return import_openvino().Core().read_model(xml)
+    return shared_core().read_model(xml)
 
 
 def write(graph: Any, xml: Path) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.clip.openvino.graphs import weight_type
-from pipeline.clip.openvino.libraries import import_openvino, last_line
+from pipeline.clip.openvino.libraries import last_line, shared_core
 from pipeline.errors import UsageError
 
 PRECISIONS = {"auto": "f32", "fp32": "f32", "fp16": "f16", "bf16": "bf16"}
@@ -38,25 +38,23 @@ class Runtime:
             raise UsageError(f"threads is {self.threads}, and must be at least 1.")
 
     def compile(self, graph: Any) -> Any:
-        core = import_openvino().Core()
-        if self.cache_dir is not None:
-            core.set_property({"CACHE_DIR": os.fspath(self.cache_dir)})
-        # By default every process pins its threads to the same first cores.
-        core.set_property(
-            "CPU",
-            {
-                "INFERENCE_NUM_THREADS": self.threads or 0,
-                "ENABLE_CPU_PINNING": False,
-                GROUP_PROPERTY: ACTIVATION_GROUP if self.precision == "auto" else 0,
-            },
-        )
-        # Without the precision, a CPU with bf16 instructions would use them.
-        hints = {
+        on_cpu = {
+            "INFERENCE_NUM_THREADS": self.threads or 0,
+            # By default every process pins its threads to the same first cores.
+            "ENABLE_CPU_PINNING": False,
+            GROUP_PROPERTY: ACTIVATION_GROUP if self.precision == "auto" else 0,
+        }
+        properties = {
+            # Without the precision, a CPU with bf16 instructions would use them.
             "INFERENCE_PRECISION_HINT": PRECISIONS[self.precision],
             "PERFORMANCE_HINT": "LATENCY",
+            "DEVICE_PROPERTIES": {"CPU": on_cpu},
         }
+        if self.cache_dir is not None:
+            properties["CACHE_DIR"] = os.fspath(self.cache_dir)
+        core = shared_core()
         try:
-            return core.compile_model(graph, self.device.upper(), hints)
+            return core.compile_model(graph, self.device.upper(), properties)
         except RuntimeError as error:
             raise UsageError(
                 f"OpenVINO cannot compile for the device {self.device}: {last_line(error)}. "
