@@ -38,10 +38,13 @@ def shared():
 
 @pytest.fixture(scope="session")
 def siglip():
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, model_info
 
     try:
-        snapshot_download(SIGLIP, allow_patterns=["*.json", "*.model", "*.safetensors"])
+        # File by file, as the product fetches, since a mirror of the hub may list no trees.
+        for file in model_info(SIGLIP).siblings:
+            if file.rfilename.endswith((".json", ".model", ".safetensors")):
+                hf_hub_download(SIGLIP, file.rfilename)
     except Exception as error:
         pytest.skip(f"cannot download {SIGLIP}: {type(error).__name__}")
     return SIGLIP

@@ -103,11 +103,12 @@ def test_a_conversation_equals_apply_chat_template(tmp_path, pack_samples, name,
 
 
 def test_a_published_chat_model_gives_its_own_ids(tmp_path, pack_samples):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
     try:
         files = ["tokenizer.json", "tokenizer_config.json"]
-        found = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+        for name in files:
+            found = Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)).parent
     except Exception as error:
         pytest.skip(f"cannot download SmolLM2's tokenizer: {type(error).__name__}")
     tokenizer = Tokenizer.from_file(str(found / files[0]))
