@@ -3,7 +3,7 @@
     python -m venv /tmp/daft && /tmp/daft/bin/pip install daft
     python benchmarks/pipeline.py --only parquet --daft-python /tmp/daft/bin/python
 
-The model is tiny and real. The stock jobs get shardtok's own resize, so that their ids can be
+The model is tiny and real. The other jobs resize with Pillow to the same pixels, and their ids are
 checked against shardtok's.
 """
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.flow.workload import jpegs
+from benchmarks.flow.workload import jpegs, sized_by_pillow
 from benchmarks.timing import Spread, print_table
 from pipeline import Job
 from pipeline.images.decode import OpenImage
@@ -101,7 +101,6 @@ def _against_pillow(size: tuple[int, int], rounds: int) -> list[str]:
     (view,), files = parse_views(["bucket:512"]), jpegs(size)
     patch_size = TokenizerConfig().patch_size
     geometry = view.geometry(size, patch_size)
-    (left, top), (width, height) = geometry.crop, geometry.processed_size
 
     def our_resize(image: Image.Image) -> np.ndarray:
         return view.apply(image, patch_size)[0]
@@ -113,8 +112,7 @@ def _against_pillow(size: tuple[int, int], rounds: int) -> list[str]:
         return our_resize(OpenImage(data).decode())
 
     def pillows(data: bytes) -> np.ndarray:
-        scaled = pillows_resize(Image.open(io.BytesIO(data)))
-        return np.asarray(scaled.crop((left, top, left + width, top + height)))
+        return sized_by_pillow(Image.open(io.BytesIO(data)), view, patch_size)
 
     if not all(np.array_equal(ours(data), pillows(data)) for data in files):
         raise AssertionError(f"the pixels differ from Pillow's at {size}")

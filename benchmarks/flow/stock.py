@@ -16,7 +16,7 @@ import psutil
 from PIL import Image
 
 import pipeline
-from benchmarks.flow.workload import in_new_process, write_corpus
+from benchmarks.flow.workload import in_new_process, sized_by_pillow, write_corpus
 from benchmarks.timing import Spread, print_table
 from pipeline.execution.loopback import RAY_RESOURCES, quiet_home
 from pipeline.images.views import parse_views
@@ -135,7 +135,7 @@ class StockTokenizer:
     def encode(self, images: Iterable[np.ndarray]) -> list[bytes]:
         if not self._mark.exists():
             self._mark.touch()
-        pixels = [self._view.apply(Image.fromarray(image), 16)[0] for image in images]
+        pixels = [sized_by_pillow(Image.fromarray(image), self._view) for image in images]
         files = []
         for ids in self._model.encode(pixels):
             np.save(file := io.BytesIO(), ids.astype(np.uint16))

@@ -12,8 +12,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from PIL import Image
 
+from pipeline.images.views import View
 from pipeline.shards.write import ShardWriter
 
 T = TypeVar("T")
@@ -44,6 +46,14 @@ def jpegs(size: tuple[int, int]) -> list[bytes]:
         canvas.save(file, "JPEG", quality=90)
         files.append(file.getvalue())
     return files
+
+
+def sized_by_pillow(image: Image.Image, view: View, patch_size: int = 16) -> np.ndarray:
+    """The view's pixels, as a script without shardtok's resize would make them."""
+    geometry = view.geometry(image.size, patch_size)
+    (left, top), (width, height) = geometry.crop, geometry.processed_size
+    scaled = image.resize(geometry.scaled_size, Image.Resampling.BICUBIC)
+    return np.asarray(scaled.crop((left, top, left + width, top + height)))
 
 
 def write_corpus(folder: Path, samples: Sequence[int], size: tuple[int, int]) -> Path:

@@ -17,6 +17,8 @@ PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat
 
 # A CPU multiplies at its full rate by then, so a larger batch would only cost memory.
 _CPU_TOKEN_BUDGET = 1024
+# A narrow network needs more tokens, until a layer's work outweighs the cost of calling it.
+_CPU_ACTIVATIONS = 2**19
 _CPU_PIXEL_BUDGET = 256**2
 _GPU_BYTES_PER_PIXEL = 16_384
 # As x86 and Arm name them in /proc/cpuinfo.
@@ -86,10 +88,10 @@ def lossy_settings(device: torch.device) -> set[str]:
     return found
 
 
-def default_token_budget(device: torch.device) -> int:
+def default_token_budget(device: torch.device, hidden_size: int) -> int:
     """Follows from the device's model and never from free memory, so that batches repeat."""
     if device.type == "cpu":
-        return _CPU_TOKEN_BUDGET
+        return max(_CPU_TOKEN_BUDGET, _CPU_ACTIVATIONS // hidden_size)
     # Products are tiled in 128 or 256 rows, so this fills whole waves of multiprocessors.
     return 256 * torch.cuda.get_device_properties(device).multi_processor_count
 

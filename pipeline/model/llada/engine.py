@@ -43,7 +43,7 @@ class Engine(DeviceRunner[Encoder]):
         """`fused` is the default where it is faster, and `compile` on any other GPU."""
         chosen = hardware.choose_device(device)
         if token_budget is None:
-            token_budget = hardware.default_token_budget(chosen)
+            token_budget = hardware.default_token_budget(chosen, source.config.hidden_size)
         super().__init__(chosen, precision, token_budget)
         self.config, on_gpu = source.config, chosen.type == "cuda"
         self._checkpoint = open_checkpoint(source, digest)

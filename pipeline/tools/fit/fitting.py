@@ -140,7 +140,8 @@ def _embed(
     )
     normalizer = Normalizer(config.normalization, device)
     features, done = [torch.empty(0, config.hidden_size, device=device)], 0
-    for batch in batches_within(images, config.patch_size, default_token_budget(device)):
+    budget = default_token_budget(device, config.hidden_size)
+    for batch in batches_within(images, config.patch_size, budget):
         patches, grids = cut_patches(batch, config.patch_size)
         features.append(F.normalize(encoder(normalizer(patches.to(device)), grids), dim=1))
         done += len(batch)

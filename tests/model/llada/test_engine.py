@@ -181,3 +181,8 @@ def test_a_programs_lossy_setting_is_named_once(tiny_model, caplog):
         engine.encode_pixels(noise_images())
         engine.encode_pixels(noise_images())
     assert caplog.text.count("set_float32_matmul_precision") == 1
+
+
+@pytest.mark.parametrize(("width", "budget"), [(1536, 1024), (768, 1024), (64, 8192)])
+def test_only_a_narrow_network_gets_a_larger_batch_on_a_cpu(width, budget):
+    assert hardware.default_token_budget(torch.device("cpu"), width) == budget
