@@ -57,14 +57,15 @@ def sized_by_pillow(image: Image.Image, view: View, patch_size: int = 16) -> np.
 
 
 def write_corpus(folder: Path, samples: Sequence[int], size: tuple[int, int]) -> Path:
-    """A shard for each number in `samples`."""
+    """A shard for each number in `samples`. A comment gives each JPEG bytes of its own."""
     images = jpegs(size)
     folder.mkdir(parents=True)
     for shard, count in enumerate(samples):
         with open(folder / f"{shard:05d}.tar", "wb") as file, ShardWriter(file) as tar:
             for index in range(count):
-                fields = {"jpg": images[index % len(images)], "txt": b"a photograph"}
-                tar.add(f"{shard:05d}{index:05d}", fields)
+                key, image = f"{shard:05d}{index:05d}", images[index % len(images)]
+                image = image[:20] + b"\xff\xfe\x00\x0c" + key.encode() + image[20:]
+                tar.add(key, {"jpg": image, "txt": b"a photograph"})
     return folder
 
 

@@ -1,5 +1,6 @@
 import gzip
 import io
+import pickle
 from dataclasses import replace
 
 import pyarrow as pa
@@ -42,6 +43,17 @@ def test_an_edited_shard_encodes_and_decodes_only_its_new_images(job, corpus, ou
     decoded.clear()
     assert (work(job()), len(decoded)) == ((1, 5), 1)
     assert shard_bytes(out) == clean()
+
+
+def test_copies_of_one_image_cost_one_look_up_each(job, tmp_path, out, monkeypatch):
+    copies = 50
+    write_tar(tmp_path / "in/a.tar", {f"{n}.jpg": image_bytes(0) for n in range(copies)})
+    job(input=tmp_path / "in")
+    loaded, loads = [], pickle.loads
+    monkeypatch.setattr(pickle, "loads", lambda data: loaded.append(1) or loads(data))
+    assert work(job(input=tmp_path / "in", output=tmp_path / "again", reuse=out)) == (0, copies)
+    assert len(loaded) == 2 * copies  # Once to merge them, and once for each sample.
+    assert shard_bytes(tmp_path / "again") == shard_bytes(out)
 
 
 def test_a_second_view_encodes_only_that_view(job, tmp_path, out, clean):
