@@ -26,11 +26,12 @@ from tests.support.standin import SimulatedEncoder, simulate
 PHOTOGRAPH = (1024, 768)
 LATENCY_SECONDS = 0.05
 LOAD = 0.7
+CORPORA = (12, 200), (6, 1000)
+"""Shards, and the images in each."""
 
 
 def across_shards(folder: Path, model: Path, rounds: int) -> None:
     """One simulated device, S3 with 50 ms of latency, at 70% of the rate the cores can decode."""
-    corpus = write_corpus(folder / "in", [200] * 12, PHOTOGRAPH)
     with (
         s3.s3_server() as endpoint,
         mock.patch.dict(os.environ, s3.environment(endpoint)),
@@ -39,24 +40,26 @@ def across_shards(folder: Path, model: Path, rounds: int) -> None:
     ):
         bucket, proxy.latency = s3.new_bucket(endpoint), LATENCY_SECONDS
         options = {
-            "input": s3.upload(corpus, f"{bucket}/in"),
             "model": model,
             "view": "bucket:512",
             "token_budget": H100_TOKEN_BUDGET,
             "storage_options": proxy.options,
             "address": cluster.address,
         }
-        shares, rates = [], []
-        for number in range(rounds):
-            tokens_per_second = LOAD * _decoded_tokens_per_second()
-            output = f"{bucket}/out{number}"
-            images, busy, span = _run(1, tokens_per_second, output=output, **options)
-            shares.append(busy / span)
-            rates.append(images / span)
-    print_table(
-        ["shards", "images a second", "device busy"],
-        [["12 of 200 images", f"{Spread(tuple(rates)):.0f}", f"{Spread(tuple(shares)):.1%}"]],
-    )
+        rows = []
+        for shards, samples in CORPORA:
+            corpus = write_corpus(folder / f"in{samples}", [samples] * shards, PHOTOGRAPH)
+            options["input"] = s3.upload(corpus, f"{bucket}/{corpus.name}")
+            shares, rates = [], []
+            for number in range(rounds):
+                tokens_per_second = LOAD * _decoded_tokens_per_second()
+                output = f"{bucket}/out{samples}-{number}"
+                images, busy, span = _run(1, tokens_per_second, output=output, **options)
+                shares.append(busy / span)
+                rates.append(images / span)
+            figures = f"{Spread(tuple(rates)):.0f}", f"{Spread(tuple(shares)):.1%}"
+            rows.append([f"{shards} of {samples:,} images", *figures])
+    print_table(["shards", "images a second", "device busy"], rows)
 
 
 def over_nodes(folder: Path, model: Path, rounds: int) -> None:
@@ -101,7 +104,8 @@ def _run(pool: int, tokens_per_second: float, **options: Any) -> tuple[int, floa
     with tempfile.TemporaryDirectory() as logs:
         engine = partial(_start_together, pool, tokens_per_second, logs)
         summary = simulate(engine, workers=pool, **options)
-        lines = [line for log in Path(logs).iterdir() for line in log.read_text().splitlines()]
+        # A worker's first line is its probe, which belongs to its start.
+        lines = [line for log in Path(logs).iterdir() for line in log.read_text().splitlines()[1:]]
     if summary.exit_status:
         raise SystemExit(f"the run failed: {summary.stopped or summary.failed}")
     starts, ends = zip(*(map(float, line.split()) for line in lines), strict=True)

@@ -227,7 +227,7 @@ class OutputWriter:
             return None
 
     def _put(self, path: str, data: bytes) -> None:
-        self.output.storage.put(self.output.path(path), data, self.guard)
+        self.output.storage.write(self.output.path(path), data, self.guard)
 
     def _remove(self, path: str) -> None:
         self.guard()

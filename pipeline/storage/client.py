@@ -92,12 +92,16 @@ class Storage:
                     digest.update(block)
         return digest.hexdigest()
 
-    def put(self, url: str, data: bytes | BinaryIO, guard: Guard = lambda: None) -> Entry:
+    def write(self, url: str, data: bytes | BinaryIO, guard: Guard = lambda: None) -> None:
         """Writes all of the file or none. `guard` may raise just before it becomes visible."""
         url = normalize(url)
         source = io.BytesIO(data) if isinstance(data, bytes) else data
         self._store(url).put(url, source, guard, self._retry("write", url))
-        return self._written(url)
+
+    def put(self, url: str, data: bytes | BinaryIO, guard: Guard = lambda: None) -> Entry:
+        """As `write`, and asks for the file's version, which costs another request."""
+        self.write(url, data, guard)
+        return self._written(normalize(url))
 
     def create(self, url: str, data: bytes) -> bool:
         """Writes the file unless it exists. `data` must be unique to the caller."""

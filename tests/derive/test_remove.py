@@ -200,7 +200,7 @@ def test_a_kill_before_any_write_loses_nothing(
             return call
 
         with monkeypatch.context() as patch:
-            for name in ("put", "remove"):
+            for name in ("write", "remove"):
                 patch.setattr(Storage, name, dying(getattr(Storage, name)))
             try:
                 remove()

@@ -224,7 +224,7 @@ class Operator:
 
             return call
 
-        methods = {name: dying(getattr(Storage, name)) for name in ("put", "move", "remove")}
+        methods = {name: dying(getattr(Storage, name)) for name in ("write", "move", "remove")}
         with mock.patch.multiple(Storage, **methods), suppress(LeaseError):
             self._run(**options)
         self.unrecorded.add(LEDGER)

@@ -28,8 +28,8 @@ def test_no_state_that_a_run_passes_through_is_damage(corpus, tiny_model, tmp_pa
 
     @dataclass(frozen=True)
     class Watched(Storage):
-        def put(self, *arguments):
-            return self.then_verify(super().put, *arguments)
+        def write(self, *arguments):
+            return self.then_verify(super().write, *arguments)
 
         def remove(self, url):
             return self.then_verify(super().remove, url)
