@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import logging
-import operator
 import os
 import pickle
 import tempfile
@@ -31,6 +29,8 @@ DECIDES_CLIP: tuple[str, ...] = ("rules", "clip", "clip_labels", "clip_template"
 """Likewise for CLIP's fields. The first two decide the score."""
 SAME_CAPTION = "*"
 """In place of a caption's hash, where a shard has no table and its input has not changed."""
+MANY_COPIES = 16
+"""An image with more, such as a site's placeholder, stays in memory and is not merged again."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,8 @@ class EarlierWork:
     def __init__(self, recipe: Mapping[str, Any], allow_truncated: bool) -> None:
         self._recipe, self._allow_truncated = recipe, allow_truncated
         self._file = tempfile.TemporaryFile(prefix="shardtok-")  # noqa: SIM115
-        self._spans: dict[str, tuple[int, int]] = {}
+        self._spans: dict[str, list[tuple[int, int]]] = {}
+        self._common: dict[str, KnownImage] = {}
         self.settings: Mapping[str, Any] = {}
         """In the receipt of the first shard that had something to give."""
 
@@ -114,7 +115,16 @@ class EarlierWork:
         return bool(self._spans)
 
     def get(self, identity: str) -> KnownImage | None:
-        return self._load(self._spans[identity]) if identity in self._spans else None
+        """Call it after the last `add`."""
+        if known := self._common.get(identity):
+            return known
+        spans = self._spans.get(identity, ())
+        for start, size in spans:
+            one = pickle.loads(os.pread(self._file.fileno(), size, start))
+            known = known | one if known else one
+        if known and len(spans) > MANY_COPIES:
+            self._common[identity] = known
+        return known
 
     def add(
         self,
@@ -136,36 +146,24 @@ class EarlierWork:
                 shard.receipt.shard,
             )
             return
-        found: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
+        spans = []
         try:
             with shard.samples(with_fields=True) as samples:
                 for sample in samples:
                     beat()
                     for identity, known in self._images_of(sample, shard):
-                        found[identity].append(self._store(known))
+                        start = self._file.tell()
+                        spans.append((identity, start, self._file.write(pickle.dumps(known))))
         except (ShardError, ValueError, NotFoundError, ReplacedError) as error:
             log.warning(
                 "Nothing is reused from %s/%s: %s", shard.output, shard.receipt.shard, error
             )
             return
-        for identity, spans in found.items():
-            if identity in self._spans:
-                spans.insert(0, self._spans[identity])
-            # Once, and not at each look-up: a placeholder image can fill much of a shard.
-            if len(spans) > 1:
-                spans = [self._store(functools.reduce(operator.or_, map(self._load, spans)))]
-            self._spans[identity] = spans[0]
-        if found and not self.settings:
-            self.settings = shard.receipt.settings
-
-    def _store(self, known: KnownImage) -> tuple[int, int]:
-        span = self._file.tell(), self._file.write(pickle.dumps(known))
         self._file.flush()
-        return span
-
-    def _load(self, span: tuple[int, int]) -> KnownImage:
-        known: KnownImage = pickle.loads(os.pread(self._file.fileno(), span[1], span[0]))
-        return known
+        for identity, start, size in spans:
+            self._spans.setdefault(identity, []).append((start, size))
+        if spans and not self.settings:
+            self.settings = shard.receipt.settings
 
     def _images_of(
         self, sample: StoredSample, shard: StoredShard

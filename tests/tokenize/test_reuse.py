@@ -45,14 +45,14 @@ def test_an_edited_shard_encodes_and_decodes_only_its_new_images(job, corpus, ou
     assert shard_bytes(out) == clean()
 
 
-def test_copies_of_one_image_cost_one_look_up_each(job, tmp_path, out, monkeypatch):
+def test_the_copies_of_one_image_are_merged_once(job, tmp_path, out, monkeypatch):
     copies = 50
     write_tar(tmp_path / "in/a.tar", {f"{n}.jpg": image_bytes(0) for n in range(copies)})
     job(input=tmp_path / "in")
     loaded, loads = [], pickle.loads
     monkeypatch.setattr(pickle, "loads", lambda data: loaded.append(1) or loads(data))
-    assert work(job(input=tmp_path / "in", output=tmp_path / "again", reuse=out)) == (0, copies)
-    assert len(loaded) == 2 * copies  # Once to merge them, and once for each sample.
+    again = job(input=tmp_path / "in", output=tmp_path / "again", reuse=out, decode_threads=1)
+    assert (work(again), len(loaded)) == ((0, copies), copies)
     assert shard_bytes(tmp_path / "again") == shard_bytes(out)
 
 
