@@ -11,6 +11,10 @@ from pipeline.execution.loopback import stay_on_loopback
 
 ROOT = Path(__file__).parent.parent
 SIGLIP = "google/siglip-base-patch16-224"
+SIGLIP_FILES = (
+    *("config.json", "preprocessor_config.json", "model.safetensors", "spiece.model"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+)
 
 pytest.register_assert_rewrite("tests.support.slips")
 stay_on_loopback()
@@ -38,13 +42,12 @@ def shared():
 
 @pytest.fixture(scope="session")
 def siglip():
-    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub import hf_hub_download
 
     try:
         # File by file, as the product fetches, since a mirror of the hub may list no trees.
-        for file in model_info(SIGLIP).siblings:
-            if file.rfilename.endswith((".json", ".model", ".safetensors")):
-                hf_hub_download(SIGLIP, file.rfilename)
+        for name in SIGLIP_FILES:
+            hf_hub_download(SIGLIP, name)
     except Exception as error:
         pytest.skip(f"cannot download {SIGLIP}: {type(error).__name__}")
     return SIGLIP

@@ -9,6 +9,7 @@ from PIL import Image
 
 from pipeline import ImagePreprocessor, ImageTokenizer
 from pipeline.errors import UsageError
+from pipeline.model.hardware import default_token_budget
 from tests.support.checkpoints import noise_images, overflow_on_white, weights_path
 
 
@@ -59,8 +60,10 @@ def test_patches_go_row_by_row_and_are_flattened_channel_first(model):
 
 
 def test_a_list_longer_than_a_batch_keeps_its_order(tokenizer):
-    images = [picture((20, 20 + seed), seed) for seed in range(12)]
-    assert tokenizer.encode_batch(iter(images)) == [tokenizer.encode(image) for image in images]
+    images = [picture((20, 20 + seed), seed) for seed in range(24)]
+    alone = [tokenizer.encode(image) for image in images]
+    assert sum(map(len, alone)) > default_token_budget(torch.device("cpu"), hidden_size=48)
+    assert tokenizer.encode_batch(iter(images)) == alone
     assert tokenizer.encode_batch([]) == []
 
 
