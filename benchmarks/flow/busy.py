@@ -26,6 +26,7 @@ from tests.support.standin import SimulatedEncoder, simulate
 PHOTOGRAPH = (1024, 768)
 LATENCY_SECONDS = 0.05
 LOAD = 0.7
+PROBE_CALLS = {"bucket:512": 1, "square:64": 16}
 CORPORA = (12, 200), (6, 1000)
 """Shards, and the images in each."""
 
@@ -104,8 +105,9 @@ def _run(pool: int, tokens_per_second: float, **options: Any) -> tuple[int, floa
     with tempfile.TemporaryDirectory() as logs:
         engine = partial(_start_together, pool, tokens_per_second, logs)
         summary = simulate(engine, workers=pool, **options)
-        # A worker's first line is its probe, which belongs to its start.
-        lines = [line for log in Path(logs).iterdir() for line in log.read_text().splitlines()[1:]]
+        workers = [log.read_text().splitlines() for log in Path(logs).iterdir()]
+    # A worker's first calls are its probe, which belongs to its start.
+    lines = [line for own in workers for line in own[PROBE_CALLS[options["view"]] :]]
     if summary.exit_status:
         raise SystemExit(f"the run failed: {summary.stopped or summary.failed}")
     starts, ends = zip(*(map(float, line.split()) for line in lines), strict=True)

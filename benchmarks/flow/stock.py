@@ -22,7 +22,9 @@ from pipeline.execution.loopback import RAY_RESOURCES, quiet_home
 from pipeline.images.views import parse_views
 
 VIEW = "bucket:256"
-SHARDS, SAMPLES, BATCH = 16, 150, 16
+SHARDS, SAMPLES = 16, 150
+BATCH = 43
+"""Images, as in one of shardtok's batches. The stock job is slower with 16."""
 
 TimedJob = Callable[[Path, Path, Path, int], float]
 """Takes the corpus, the output, the model and the workers, and gives its first batch's time."""
